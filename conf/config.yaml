@@ -1,0 +1,48 @@
+# Any value can be overridden on the command line: python train_example.py norm.placement=post seed=1
+# A task's file (conf/task/) replaces some of these with its own.
+defaults:
+  - trackdiag_schema # the types, from trackdiag/training/schema.py
+  - _self_
+  - optimizer: adamw
+  - task: digits
+  - override hydra/job_logging: stdout
+
+seed: 0
+steps: 1000 # optimizer steps
+device: auto # auto, cpu, cuda, cuda:1, mps
+precision: float32 # float32, bfloat16, float16 (with a GradScaler)
+clip_grad_norm: null
+evaluate_every: 50
+resume: null # a run folder to go on in
+
+norm:
+  placement: pre # none, pre, post
+  kind: layer # layer, rms
+  affine: true
+  encoder: none # entity tasks only: none, before, after the activation
+
+# Counted in steps of its own, not as a share of `steps`, so that a longer run begins just as a shorter one does.
+schedule:
+  warmup_steps: 0
+  decay_steps: null # cosine decay ends here; null keeps the rate constant
+  final_fraction: 0.05
+
+diagnostics: # the arguments of trackdiag.watch
+  every: 50
+  signals: [param, grad, update, act, act_grad]
+  histograms: true
+  include: null
+  exclude: null
+  saliency: false
+
+checkpoint:
+  every: 100
+  keep: 5 # the newest; the best is kept as well
+
+wandb:
+  mode: auto # auto (online with a login, or else offline), online, offline, disabled
+  project: trackdiag
+  entity: null
+  group: null
+  name: null
+  tags: []

@@ -1,0 +1,4 @@
+_target_: torch.optim.Adam
+lr: 1.0e-3
+eps: 1.0e-8
+weight_decay: 0.0

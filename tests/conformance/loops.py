@@ -1,0 +1,404 @@
+"""Training loops as people write them: one built from habits that combine, and the ones with a shape of their own."""
+
+import contextlib
+import copy
+import functools
+import io
+import pickle
+
+import torch
+from torch import nn
+from torch.utils import checkpoint as recompute
+
+from tests.conformance import models
+from tests.conformance.models import Net, linear
+from tests.conformance.oracle import STEPS
+
+# Habits in one group exclude each other.
+HABITS = [
+    ["accumulate"],
+    ["clip", "clip_data"],
+    ["autocast_bf16", "bf16_weights", "fp16_weights", "scaler", "scaler_skips", "fused_scaler_skips", "odd_scale"],
+    ["reentrant", "non_reentrant", "selective"],
+    ["zero_in_place", "zero_data"],
+    ["evaluates", "evaluates_with_grad"],
+    ["two_backwards", "penalty", "discarded_pass"],
+    ["forward_method"],
+    ["closure"],
+    ["saliency"],
+]
+SCALED = {"scaler", "scaler_skips", "fused_scaler_skips", "odd_scale"}
+
+
+def possible(habits):
+    """What torch itself allows."""
+    return not (
+        ("closure" in habits and habits & SCALED)
+        or (habits & {"reentrant", "selective"} and habits & {"penalty", "two_backwards"})
+        or {"saliency", "forward_method"} <= habits
+    )
+
+
+def batch():
+    return torch.randn(6, 5, 8)
+
+
+def loss_of(output):
+    return (output.float() - 0.5).square().mean()
+
+
+def sgd(model, **options):
+    return torch.optim.SGD(model.parameters(), lr=0.05, **options)
+
+
+def checkpointed(trial, habits):
+    """In-place activations, dropout and a view, inside whatever checkpointing is asked for."""
+
+    def forward(m, x):
+        h = m.first(x)
+        for block in m.blocks:
+            if trial.oracle or not habits & {"reentrant", "non_reentrant", "selective"} or not m.training:
+                h = block(h)
+            elif "selective" in habits:
+                saved = functools.partial(
+                    recompute.create_selective_checkpoint_contexts,
+                    [torch.ops.aten.mm.default, torch.ops.aten.sum.default],
+                )
+                h = recompute.checkpoint(block, h, use_reentrant=False, context_fn=saved)
+            else:
+                h = recompute.checkpoint(block, h, use_reentrant="reentrant" in habits)
+        return m.head(h)
+
+    blocks = [nn.Sequential(linear(), nn.ReLU(inplace=True), nn.Dropout(0.2), linear()) for _ in range(2)]
+    return Net(forward, first=linear(), blocks=nn.ModuleList(blocks), head=linear(3))
+
+
+def with_habits(*names, model=None, tell_scaler=True):
+    habits = set(names)
+
+    def loop(t):
+        net = model() if model else checkpointed(t, habits)
+        dtype = (
+            torch.bfloat16 if "bf16_weights" in habits else torch.float16 if "fp16_weights" in habits else torch.float32
+        )
+        if dtype != torch.float32:
+            net.to(dtype)
+        scaler = torch.amp.GradScaler(
+            "cpu", 1000.0 if "odd_scale" in habits else 1024.0, growth_interval=2, enabled=bool(habits & SCALED)
+        )
+        t.watch(net, scaler=scaler if tell_scaler else None, saliency="saliency" in habits)
+        optimizer = sgd(net, momentum=0.9, nesterov=True, foreach=True) if model is None else sgd(net)
+        if "fused_scaler_skips" in habits:
+            optimizer = sgd(net, fused=True)
+        half = torch.bfloat16 if "autocast_bf16" in habits else torch.float16
+        autocast = functools.partial(torch.autocast, "cpu", half, enabled=bool(habits & {"autocast_bf16", *SCALED}))
+        call = net.forward if "forward_method" in habits else net
+        # Skipped before the first step, twice running before a sample, and between samples.
+        overflows = {1, 4, 5, 8} if habits & {"scaler_skips", "fused_scaler_skips"} else set()
+
+        def zero():
+            if "zero_data" not in habits:
+                return optimizer.zero_grad(set_to_none="zero_in_place" not in habits)
+            for parameter in net.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.data.zero_()
+
+        def passes(overflow):
+            if "discarded_pass" in habits:
+                loss_of(call(batch().to(dtype) * 3)).backward()
+                optimizer.zero_grad(set_to_none=not habits & {"zero_in_place", "zero_data"})
+            zero()
+            for _ in range(3 if "accumulate" in habits else 1):
+                x = batch().to(dtype).requires_grad_("penalty" in habits)
+                with t.counted(), autocast():
+                    output = call(x)
+                loss = loss_of(output) * (float("inf") if overflow else 1)
+                if "penalty" in habits:
+                    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+                    loss = loss + slope.float().square().mean()
+                if "two_backwards" in habits:
+                    scaler.scale(output.float().abs().mean()).backward(retain_graph=True)
+                scaler.scale(loss).backward()
+            t.backward_done(scaler.get_scale())
+            if habits & {"clip", "clip_data"}:
+                scaler.unscale_(optimizer)
+                norm = torch.cat([p.grad.double().flatten() for p in net.parameters()]).norm()
+                if "clip" in habits:
+                    nn.utils.clip_grad_norm_(net.parameters(), 0.05)
+                else:
+                    for parameter in net.parameters():
+                        parameter.grad.data.clamp_(-0.01, 0.01)
+                t.clipped(norm, float(torch.cat([p.grad.double().flatten() for p in net.parameters()]).norm()))
+
+        for attempt in range(1, STEPS + len(overflows) + 1):
+            if "closure" in habits:
+                with t.stepping():
+                    optimizer.step(lambda: passes(False))
+            else:
+                passes(attempt in overflows)
+                with contextlib.nullcontext(t.discard()) if attempt in overflows else t.stepping():
+                    scaler.step(optimizer)
+                scaler.update()
+            if habits & {"evaluates", "evaluates_with_grad"}:
+                net.eval()
+                for mode in (torch.no_grad, torch.inference_mode) if "evaluates" in habits else (torch.enable_grad,):
+                    with mode():
+                        call(batch().to(dtype) * 100)
+                net.train()
+
+    return loop
+
+
+def steps(t, model, optimizer, between=lambda step: None):
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        with t.counted():
+            loss_of(model(batch())).backward()
+        t.step(optimizer)
+        between(step)
+
+
+def adam(t):
+    model = t.watch(models.mlp())
+    steps(t, model, torch.optim.AdamW(model.parameters(), fused=True))
+
+
+def given_optimizer_and_schedule(t):
+    model = models.mlp()
+    optimizer = sgd(model)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    steps(t, t.watch(model, optimizer=optimizer), optimizer, lambda _: schedule.step())
+
+
+def unfrozen_later(t):
+    model = models.mlp()
+    model[0].requires_grad_(False)
+    steps(t, t.watch(model), sgd(model), lambda step: model[0].requires_grad_(step >= 2))
+
+
+def optimizer_replaced(t):
+    model = t.watch(models.mlp())
+    for step in range(STEPS):
+        if step in (0, 2, 4):
+            optimizer = sgd(model)
+        optimizer.zero_grad()
+        with t.counted():
+            loss_of(model(batch())).backward()
+        t.step(optimizer)
+
+
+def left_out_of_the_optimizer(t):
+    model = t.watch(models.mlp())
+    steps(t, model, sgd(model[2]))
+
+
+def no_zero_grad(t):
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    optimizer.zero_grad = lambda: None
+    steps(t, model, optimizer)
+
+
+def lbfgs(t):
+    model = t.watch(models.mlp())
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+    for _ in range(STEPS):
+        x, calls = batch(), []
+
+        def closure(x=x, calls=calls):
+            optimizer.zero_grad()
+            with contextlib.nullcontext() if calls else t.counted():
+                loss = loss_of(model(x))
+            loss.backward()
+            if not calls:
+                t.backward_done()
+            calls.append(loss)
+            return loss
+
+        with t.stepping():
+            optimizer.step(closure)
+
+
+def subclass_calls_super(t):
+    class Logged(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model = t.watch(models.mlp())
+    sgd(model)  # makes torch hook the base class's step as well
+    steps(t, model, Logged(model.parameters(), lr=0.05))
+
+
+def optimizer_inside_an_optimizer(t):
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+
+    model = t.watch(models.mlp())
+    steps(t, model, Outer(sgd(model)))
+
+
+def exceptions_mid_step(t):
+    class Fails(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+
+        @staticmethod
+        def backward(_, grad):
+            raise MemoryError
+
+    def fail():
+        raise MemoryError
+
+    def between(_):
+        with contextlib.suppress(MemoryError):
+            loss_of(model[2](Fails.apply(model[0](batch())))).backward()
+        with contextlib.suppress(MemoryError):
+            optimizer.step(fail)
+
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    steps(t, model, optimizer, between)
+
+
+def gan(t, critic_steps=1, freeze=False):
+    model = t.watch(nn.ModuleDict({"g": nn.Sequential(linear(), nn.Tanh()), "d": models.mlp()}))
+    g, d = model["g"], model["d"]
+    g_optimizer, d_optimizer = sgd(g), sgd(d)
+    for _ in range(STEPS):
+        with t.counted("g"):
+            fake = g(batch())
+        d.requires_grad_(True)
+        for _ in range(critic_steps):
+            d_optimizer.zero_grad()
+            with t.counted("d"):
+                loss_of(d(batch())).backward()
+                loss_of(-d(fake.detach())).backward()
+            t.step(d_optimizer, "d")
+        d.requires_grad_(not freeze)
+        g_optimizer.zero_grad()
+        loss_of(d(fake)).backward()
+        t.step(g_optimizer, "g")
+    d.requires_grad_(True)
+
+
+def gan_with_frozen_critic(t):
+    gan(t, freeze=True)
+
+
+def two_optimizers_one_backward(t):
+    model = t.watch(nn.Sequential(nn.Sequential(linear(), nn.Tanh()), linear(3)))
+    optimizers = {"0": sgd(model[0]), "1": torch.optim.Adam(model[1].parameters())}
+    for _ in range(STEPS):
+        model.zero_grad()
+        with t.counted():
+            loss_of(model(batch())).backward()
+        for prefix, optimizer in optimizers.items():
+            t.step(optimizer, prefix)
+
+
+def optimizer_in_backward(t):
+    model = models.mlp()
+    optimizers = {p: torch.optim.SGD([p], lr=0.05) for p in model.parameters()}
+
+    def step_now(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    if t.oracle:
+        return steps(t, t.watch(model), sgd(model))
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step_now)
+    t.watch(model)
+    for _ in range(STEPS):
+        loss_of(model(batch())).backward()
+
+
+def target_network(t):
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    for _ in range(STEPS):
+        target, x = copy.deepcopy(model), batch()
+        optimizer.zero_grad()
+        wanted = target(x * 5)
+        with t.counted():
+            loss_of(model(x) - wanted).backward()
+        t.step(optimizer)
+
+
+def saved_mid_run(t):
+    def between(_):
+        pickle.loads(pickle.dumps((model, optimizer)))[0](batch())
+        torch.save(model, io.BytesIO())
+        torch.jit.script(model)(batch())
+
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    steps(t, model, optimizer, between)
+
+
+def fast_path_teacher(t):
+    """A frozen encoder keeps torch's fused kernel, whose output differs in the last bits from the slow path's."""
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.ModuleDict(
+        {"teacher": nn.TransformerEncoder(layer, 1).eval().requires_grad_(False), "student": models.tied()}
+    )
+    optimizer = sgd(t.watch(model)["student"])
+    padding = torch.arange(5) >= torch.tensor([5, 4, 3, 5, 2, 5])[:, None]
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        x = batch()
+        with torch.no_grad():
+            wanted = model["teacher"](x, src_key_padding_mask=padding)
+        with t.counted("student"):
+            loss_of(model["student"](x) - wanted).backward()
+        t.step(optimizer)
+
+
+def vmap_between_steps(t):
+    def between(_):
+        weights = dict(model.named_parameters())
+        per_example = torch.func.grad(lambda w, x: loss_of(torch.func.functional_call(model, w, x)))
+        torch.func.vmap(per_example, (None, 0))(weights, batch())
+
+    model = t.watch(models.mlp())
+    steps(t, model, sgd(model), between)
+
+
+def adversarial_input(t):
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        x = batch().requires_grad_()
+        loss_of(model(x)).backward(inputs=[x])
+        with t.counted():
+            loss_of(model(x.detach() + x.grad.sign())).backward()
+        t.step(optimizer)
+
+
+def saliency_called_mid_step(t):
+    import trackdiag
+
+    model = t.watch(models.batch_norm_and_dropout())
+    optimizer = sgd(model)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        x = batch()
+        with t.counted():
+            loss = loss_of(model(x))
+        if t.mode == "watched":
+            trackdiag.saliency(lambda x: model(x), x)
+        loss.backward()
+        t.step(optimizer)
+
+
+OWN_SHAPE = [
+    adam, given_optimizer_and_schedule, unfrozen_later, optimizer_replaced, left_out_of_the_optimizer, no_zero_grad,
+    lbfgs, subclass_calls_super, optimizer_inside_an_optimizer, exceptions_mid_step, gan, gan_with_frozen_critic,
+    two_optimizers_one_backward, optimizer_in_backward, target_network, saved_mid_run, fast_path_teacher,
+    vmap_between_steps, adversarial_input, saliency_called_mid_step,
+]  # fmt: skip

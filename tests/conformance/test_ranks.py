@@ -1,0 +1,71 @@
+import contextlib
+import os
+import pickle
+
+import pytest
+
+from tests.conformance import oracle, ranks
+from tests.support.offline import offline_runs
+from tests.support.toy import ROOT, python
+from trackdiag import load, load_checkpoint
+
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        python(*TORCHRUN, ROOT / "tests/conformance/ranks.py")
+    return folder
+
+
+def results(folder, rank):
+    return pickle.loads((folder / f"results-{rank}").read_bytes())
+
+
+@pytest.mark.parametrize("when", ["", " early"])
+@pytest.mark.parametrize("kind", ["ddp", "buckets", "static", "fsdp"])
+def test_statistics_are_the_whole_jobs_and_rank_0_alone_writes(folder, kind, when):
+    oracle.assert_matches(load(folder / f"{kind}{when}-0").reports, ranks.expected())
+    assert not (folder / f"{kind}{when}-1").exists()
+    for rank in (0, 1):
+        oracle.assert_same_training(*results(folder, rank)[kind + when])
+
+
+@pytest.mark.parametrize(
+    ("case", "withheld", "words"),
+    [
+        ("by hand", ["grad"], "gradients differ"),
+        ("activations fail", ["act", "act_grad"], "on rank 1, measuring an activation failed"),
+        ("shards fail", ["param", "grad"], "on rank 1"),
+        ("alone", ["act", "act_grad"], "rank 1 sent no sample"),
+    ],
+)
+def test_a_rank_that_fails_or_differs_costs_a_signal_and_hangs_nothing(folder, case, withheld, words):
+    reports = load(folder / f"{case}-0").reports
+    oracle.assert_matches(reports, ranks.expected(), withheld)
+    assert all(words in reason for reason in reports[-1].withheld.values())
+
+
+def test_watching_adds_no_collective_at_any_size(folder):
+    assert results(folder, 0)["collectives"] == [0, 0]
+
+
+def test_torchrun_on_the_example_gives_one_run(tmp_path):
+    done = python(*TORCHRUN, ROOT / "train_example.py", "steps=8")
+    (run,), (record,) = offline_runs(tmp_path), tmp_path.glob("**/record.sqlite")
+    assert len(list(tmp_path.glob("outputs/*/*"))) == 1 and done.stdout.count("step 8/8") == 1
+    assert list(run.series("global/grad_norm")) == [1, 2, 4, 8]
+    assert load(record).reports[-1].tensors["act"]["head"].count == 64 * 10
+    assert "head.weight" in load_checkpoint(record.parent)["model"]

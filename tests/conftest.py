@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests run in two processes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wandb_stays_here(tmp_path_factory):
+    """No test may see the user's login, reach W&B, or write outside a temporary folder."""
+    home = tmp_path_factory.mktemp("wandb-home")
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        del os.environ[name]
+    os.environ.update({f"WANDB_{kind}_DIR": str(home) for kind in ("DATA", "CACHE", "CONFIG")})
+    os.environ.update(
+        NETRC=str(home / "netrc"), WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
+    )
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A real, offline W&B run."""
+    import wandb
+
+    run = wandb.init(mode="offline", dir=tmp_path, settings=wandb.Settings(console="off"))
+    yield run
+    run.finish()

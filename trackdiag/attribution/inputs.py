@@ -1,0 +1,112 @@
+"""A batch as users have it (one tensor, several, or a dict), and the function that takes it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trackdiag import nested
+from trackdiag.notices import InputError
+from trackdiag.records import element_names
+
+Names = Sequence[str] | Mapping[Any, Sequence[str]] | None
+
+
+class Batch:
+    """`inputs` is a tensor, a tuple of arguments, or a mapping.
+
+    A mapping is passed as keywords if its keys are the function's parameter names, and as one argument otherwise.
+    """
+
+    def __init__(self, fn: Callable[..., Any], inputs: Any, fixed: Iterable[Any] | str | int = ()) -> None:
+        if not callable(fn):
+            raise TypeError(f"expected a model or a function first, not {type(fn).__name__}")
+        while isinstance(fn, nn.parallel.DistributedDataParallel):  # its forward talks to the other ranks
+            fn = fn.module
+        self.fn = fn
+        self.inputs = _as_tensors(inputs if isinstance(inputs, Mapping | tuple | list) else (inputs,))
+        self._as_keywords = isinstance(inputs, Mapping) and _takes_keywords(fn, inputs)
+        self.tensors = dict(nested.tensors(self.inputs))
+        self.fixed = {path for key in ([fixed] if isinstance(fixed, str | int) else fixed) for path in self.find(key)}
+        first = next((t for path, t in self.tensors.items() if t.ndim and path not in self.fixed), None)
+        if first is None:
+            raise InputError("the inputs hold no tensor with a batch dimension to score")
+        self.size = len(first)
+        if first.numel() == 0:
+            raise InputError(f"the batch is empty (shape {tuple(first.shape)})")
+        # A tensor that is not batch-first, such as an LSTM's initial state, is a side input.
+        self.free = [p for p, t in self.tensors.items() if p not in self.fixed and t.ndim and len(t) == self.size]
+
+    def find(self, key: Any) -> list[nested.Path]:
+        """The tensors under a position or a key of the inputs."""
+        paths = [p for p in self.tensors if p[0] == key or (isinstance(key, str) and key in (*p, label(p)))]
+        if not paths:
+            raise InputError(f"there is no input {key!r}; the inputs are {', '.join(map(label, self.tensors))}")
+        return paths
+
+    def rows(self, tensor: Tensor, rows: slice) -> Tensor:
+        if tensor.ndim and len(tensor) == self.size:
+            return tensor[rows]
+        if tensor.ndim > 2 and tensor.shape[1] == self.size:  # a recurrent state: (layers, batch, width)
+            return tensor[:, rows].contiguous()
+        return tensor
+
+    def call(self, tensors: Mapping[nested.Path, Tensor]) -> Any:
+        inputs = nested.replace(self.inputs, lambda path, _: tensors[path])
+        if isinstance(inputs, Mapping):
+            return self.fn(**inputs) if self._as_keywords else self.fn(inputs)
+        return self.fn(*inputs)
+
+    def feature_names(self, names: Names, shapes: Mapping[nested.Path, tuple[int, ...]]) -> list[str]:
+        """One name for each element of `shapes`, from the user's `names` or made up."""
+        if isinstance(names, str):
+            raise InputError(f"names must be a list with one name for each feature, not the string {names!r}")
+        sizes = {path: int(np.prod(shape)) for path, shape in shapes.items()}
+        if names is not None and not isinstance(names, Mapping):
+            return _fitting(names, sum(sizes.values()), shapes)
+        given = {path: list(own) for key, own in (names or {}).items() for path in self.find(key)}
+        result: list[str] = []
+        for path, shape in shapes.items():
+            alone = len(shapes) == 1 and not isinstance(path[-1], str)
+            made_up = element_names("x" if alone else label(path), shape)
+            result += _fitting(given[path], sizes[path], {path: shape}) if path in given else made_up
+        return _fitting(result, len(result), shapes)
+
+
+def label(path: nested.Path) -> str:
+    keys = [key for key in path if isinstance(key, str)]
+    if not keys:
+        return "input" + ".".join(map(str, path))
+    return ".".join(map(str, path[path.index(keys[0]) :]))
+
+
+def _fitting(names: Iterable[Any], size: int, shapes: Mapping[nested.Path, tuple[int, ...]]) -> list[str]:
+    listed = [str(name) for name in names]
+    if len(listed) != size:
+        found = ", ".join(f"{label(path)} has shape {shape}" for path, shape in shapes.items())
+        raise InputError(f"{len(listed)} names were given for {size} features (for each example, {found})")
+    if len(set(listed)) < size:
+        raise InputError(f"the feature name {next(n for n in listed if listed.count(n) > 1)!r} is used twice")
+    return listed
+
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value)
+    if isinstance(value, Mapping):
+        return {key: _as_tensors(item) for key, item in value.items()}
+    return type(value)(map(_as_tensors, value)) if type(value) in (tuple, list) else value
+
+
+def _takes_keywords(fn: Callable[..., Any], inputs: Mapping[Any, Any]) -> bool:
+    target = getattr(fn, "_orig_mod", fn)
+    try:
+        inspect.signature(target.forward if isinstance(target, nn.Module) else target).bind(**inputs)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,89 @@
+"""From what a model returns to the numbers whose gradients saliency squares."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as D
+from torch.autograd.graph import GradientEdge
+
+from trackdiag import nested
+from trackdiag.notices import InputError
+
+_SQUASHES = ("Tanh", "Sigmoid", "Clamp", "Hardtanh")
+_RESCALINGS = ("Mul", "Div", "Add", "Sub")
+
+
+def scored_output(output: Any, rows: int, method: str, allowed: Tensor | None) -> Tensor:
+    """A tensor with one row for each example. Masked actions (not `allowed`, or at -inf) are zero in it."""
+    distribution = _distribution(output)
+    if isinstance(distribution, D.Normal) and method == "fisher":
+        # The Gaussian's Fisher metric: (d mean / sigma)^2 + 2 (d log sigma)^2.
+        values = torch.stack(
+            [distribution.loc / distribution.scale.detach(), math.sqrt(2) * distribution.scale.log()], -1
+        )
+        return _checked(values, rows)
+    if isinstance(distribution, D.Categorical | D.OneHotCategorical):
+        values = distribution.logits
+    elif distribution is None:
+        values = getattr(output, "logits", None)
+        if not isinstance(values, Tensor):
+            floats = [t for _, t in nested.tensors(output) if t.is_floating_point()]
+            values = next((t for t in floats if t.ndim and len(t) == rows), floats[0] if floats else None)
+    elif method == "fisher":
+        raise InputError(f"method='fisher' takes logits, a Categorical or a Normal, not {type(distribution).__name__}")
+    else:
+        values = distribution.mean
+    if values is None:
+        raise InputError(f"the function returned no floating-point tensor, but {type(output).__name__}")
+
+    masked = values.isneginf()
+    if allowed is not None:
+        if allowed.shape != values.shape:
+            raise InputError(f"action_mask has shape {tuple(allowed.shape)}, but the output {tuple(values.shape)}")
+        masked |= ~allowed.to(values.device, torch.bool)
+    if method == "fisher":
+        if values.ndim < 2 or values.shape[-1] < 2:
+            raise InputError(f"method='fisher' needs logits of two or more actions, not shape {tuple(values.shape)}")
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        # 2 sqrt(p), through log-softmax so that its gradient stays finite at p = 0.
+        values = 2 * (wide.masked_fill(masked, torch.finfo(wide.dtype).min).log_softmax(-1) / 2).exp()
+    return _checked(values.masked_fill(masked, 0) if masked.any() else values, rows)
+
+
+def _checked(values: Tensor, rows: int) -> Tensor:
+    if not values.ndim or len(values) != rows:
+        raise InputError(
+            f"saliency needs one row of output for each of the {rows} examples, with the batch first, "
+            f"but the output has shape {tuple(values.shape)}"
+        )
+    if not values.isfinite().all():
+        raise InputError("the output holds NaN or inf")
+    return values
+
+
+def _distribution(output: Any) -> Any:
+    """The distribution that a policy returned, before any squashing."""
+    for candidate in (output, *(output[:1] if isinstance(output, tuple | list) else ())):
+        candidate = getattr(candidate, "distribution", candidate)  # Stable-Baselines3 wraps torch's
+        if isinstance(candidate, D.Distribution):
+            while isinstance(candidate, D.Independent | D.TransformedDistribution):
+                candidate = candidate.base_dist
+            return candidate
+    return None
+
+
+def before_squash(values: Tensor) -> GradientEdge:
+    """The place in the graph before the tanh, sigmoid or clamp that made `values`, and any rescaling after it."""
+    node: Any = values.grad_fn
+    while node is not None:
+        inputs = [(source, index) for source, index in node.next_functions if source is not None]
+        if len(inputs) == 1 and node.name().startswith(_SQUASHES):
+            return GradientEdge(*inputs[0])
+        node = inputs[0][0] if len(inputs) == 1 and node.name().startswith(_RESCALINGS) else None
+    raise InputError(
+        "squashed=True, but the output does not end in a tanh, sigmoid or clamp; return the mean before it"
+    )

@@ -1,0 +1,303 @@
+"""Saliency: how strongly a model's outputs respond to each input feature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from trackdiag.attribution.inputs import Batch, Names, label
+from trackdiag.attribution.outputs import before_squash, scored_output
+from trackdiag.isolation import isolated
+from trackdiag.nested import Path
+from trackdiag.notices import InputError, warn
+from trackdiag.records import FeatureScores
+
+METHODS = ("jacobian", "fisher", "summed")
+
+
+def saliency(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    method: Literal["jacobian", "fisher", "summed"] = "jacobian",
+    names: Names = None,
+    scaled: bool = False,
+    fixed: Iterable[Any] | str | int = (),
+    mask: Tensor | Mapping[Any, Tensor] | None = None,
+    action_mask: Tensor | None = None,
+    squashed: bool = False,
+    projections: int = 64,
+    chunk_size: int = 256,
+    seed: int = 0,
+) -> FeatureScores:
+    """Score each input feature j from J = d output / d input, averaged over the examples b of a batch.
+
+    - `jacobian`: mean_b sum_k J_bkj^2.
+    - `fisher`: mean_b sum_k p_k (d log p_k / d x_j)^2, where `fn` returns logits or a distribution.
+    - `summed`: mean_b (sum_k J_bkj)^2. Opposing outputs cancel in it.
+
+    It runs in eval mode, and leaves gradients, buffers, modes and RNG state as they were.
+
+    Args:
+        fn: A model, or any function of `inputs` that returns one row for each example.
+        inputs: A tensor, a tuple of arguments or a dict, batch first. Token ids get a score for each position.
+        names: One for each feature, or a dict of such lists by input. If they fit only the last dimension,
+            scores are averaged over the dimensions before it (entities, time).
+        scaled: Multiply each score by its feature's variance, which removes the feature's units.
+        fixed: Positions or keys of inputs that are passed on but not scored.
+        mask: True for real entities or tokens and False for padding, or a dict of such masks by input.
+        action_mask: True for the outputs that count.
+        squashed: Differentiate before the tanh, sigmoid or clamp that `fn` ends in.
+        projections: With more outputs than this, use so many random +-1 projections: unbiased, with a `spread`.
+        chunk_size: Examples in each pass.
+        seed: Of the projections.
+
+    >>> weights = torch.tensor([[3.0, -3.0], [0.1, 0.1]], dtype=torch.float64)
+    >>> saliency(lambda x: x @ weights, torch.ones(4, 2, dtype=torch.float64)).values.round(6).tolist()
+    [18.0, 0.02]
+    """
+    if method not in METHODS:
+        raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    for argument, value in (("projections", projections), ("chunk_size", chunk_size)):
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"{argument} must be a whole number of 1 or more, not {value!r}")
+    batch = Batch(fn, inputs, fixed)
+    job = _Job(batch, method, _masks(batch, mask), action_mask, squashed, projections, seed)
+    with isolated(batch.fn), torch.enable_grad():
+        try:
+            sums = job.run(chunk_size)
+        except (RuntimeError, IndexError) as error:
+            if batch.size <= chunk_size or isinstance(error, torch.OutOfMemoryError):
+                raise
+            sums = job.run(batch.size)  # `fn` closes over something of the whole batch's size
+
+    pooled = _pooled_inputs(batch, names, sums)
+    shapes = {path: s.shape[-1:] if path in pooled else s.shape for path, s in sums.items()}
+    parts = [s.scores(path in pooled, scaled) for path, s in sums.items()]
+    values, spread = (np.concatenate(column) for column in zip(*parts, strict=True))
+    if not np.isfinite(values).all():
+        raise InputError("the gradient of the output holds NaN or inf")
+    scores = FeatureScores(
+        tuple(batch.feature_names(names, shapes)),
+        values,
+        shape=next(iter(shapes.values())) if len(shapes) == 1 else None,
+        spread=spread if job.projected else None,
+        measure=f"{method} saliency, {'times the variance' if scaled else 'raw'}",
+    )
+    if method == "summed" and job.outputs_sum_to_constant:
+        warn(
+            "method='summed' has no signal here: the outputs add up to a constant, as probabilities do. Use 'jacobian'"
+        )
+    elif scores.no_signal:
+        warn("saliency found no signal: every score is zero")
+    return scores
+
+
+@dataclass
+class _Sums:
+    """Running sums over the real (not padded) examples, for each feature of one input."""
+
+    shape: tuple[int, ...]
+    count: Any = 0.0
+    score: Any = 0.0
+    error: Any = 0.0  # the variance of `score` over projections
+    origin: Any = None  # moments are taken about the first example, to survive a large mean
+    first: Any = 0.0
+    second: Any = 0.0
+    tokens: bool = False
+
+    def add_inputs(self, values: Tensor, real: Tensor) -> None:
+        values = values.detach().double()
+        if self.origin is None:
+            self.origin = values[0].nan_to_num(0, 0, 0).clone()
+        centred = torch.where(real[..., None] if self.tokens else real, values - self.origin, 0)
+        self.count += real.sum(0).double()
+        self.first += centred.sum(0)
+        self.second += centred.square().sum(0)
+
+    def scores(self, pooled: bool, scaled: bool) -> tuple[np.ndarray, np.ndarray]:
+        def total(sums: Tensor) -> Tensor:
+            return sums.reshape(-1, self.shape[-1]).sum(0) if pooled else sums
+
+        count = total(self.count).clamp(min=1)
+        factor = 1 / count
+        if scaled and self.tokens:  # a position's variance is its embedding's, averaged over the width
+            factor *= (self.second / count[..., None] - (self.first / count[..., None]) ** 2).mean(-1).clamp(min=0)
+        elif scaled:
+            shift = self.origin - self.origin.reshape(-1, self.shape[-1])[0] if pooled else 0
+            first = total(self.first + self.count * shift) / count
+            second = total(self.second + 2 * shift * self.first + self.count * shift**2) / count
+            factor *= (second - first**2).clamp(min=0)
+        values, spread = total(self.score) * factor, total(self.error).sqrt() * factor
+        return values.cpu().numpy().reshape(-1), spread.cpu().numpy().reshape(-1)
+
+
+@dataclass
+class _Job:
+    batch: Batch
+    method: str
+    masks: dict[Path, Tensor]
+    action_mask: Tensor | None
+    squashed: bool
+    projections: int
+    seed: int
+    projected: bool = False
+    outputs_sum_to_constant: bool = False
+    sums: dict[Path, _Sums] = field(default_factory=dict)
+
+    def run(self, chunk_size: int) -> dict[Path, _Sums]:
+        self.sums = {}
+        generator = torch.Generator().manual_seed(self.seed)
+        for start in range(0, self.batch.size, chunk_size):
+            self._add_chunk(slice(start, start + chunk_size), generator)
+        return self.sums
+
+    def _add_chunk(self, rows: slice, generator: torch.Generator) -> None:
+        leaves, output = self._forward(rows)
+        count = len(next(iter(leaves.values())))
+        allowed = None if self.action_mask is None else torch.as_tensor(self.action_mask)[rows]
+        values = scored_output(output, count, self.method, allowed)
+        if not values.requires_grad:
+            raise InputError("the output does not depend on the input: it is detached, or made under no_grad")
+        target = before_squash(values) if self.squashed else values
+
+        def gradients(direction: Tensor) -> list[Tensor | None]:
+            return list(torch.autograd.grad([target], list(leaves.values()), [direction], True, allow_unused=True))
+
+        if rows.start == 0:
+            _check_rows(values, gradients)
+            totals = values.detach().double().reshape(count, -1).sum(1)
+            self.outputs_sum_to_constant = values[0].numel() > 1 and bool((totals - 1).abs().max() < 1e-3)
+        real = {path: self._real(path, leaf, rows) for path, leaf in leaves.items()}
+        counted = torch.ones_like(values)
+        for mask in self.masks.values():  # an output for each token has padded rows of its own
+            if values.ndim > mask.ndim > 1 and values.shape[: mask.ndim] == mask[rows].shape:
+                counted *= _spread(mask[rows].to(values.device), values.shape)
+
+        first = {path: leaf.new_zeros(real[path].shape[1:], dtype=torch.float64) for path, leaf in leaves.items()}
+        second = {path: torch.zeros_like(zeros) for path, zeros in first.items()}
+        for direction in self._directions(values, generator):
+            for path, gradient in zip(leaves, gradients(direction * counted), strict=True):
+                if gradient is not None:
+                    squares = gradient.double().square()
+                    squares = squares.sum(-1) if self.sums[path].tokens else squares
+                    draw = torch.where(real[path], squares, 0).sum(0)
+                    first[path] += draw
+                    second[path] += draw.square()
+        draws = self.projections if self.projected else 1
+        for path, leaf in leaves.items():
+            mean = first[path] / draws
+            self.sums[path].score += mean
+            self.sums[path].error += (second[path] / draws - mean**2).clamp(min=0) / max(1, draws - 1)
+            self.sums[path].add_inputs(leaf, real[path])
+
+    def _forward(self, rows: slice) -> tuple[dict[Path, Tensor], Any]:
+        """Call the function. Returns the tensors to differentiate by: float inputs, and token ids' embeddings."""
+        batch = self.batch
+        tensors = {path: batch.rows(tensor.detach(), rows).clone() for path, tensor in batch.tensors.items()}
+        free = [path for path in batch.free if path[-1] != "attention_mask"]
+        leaves = {path: tensors[path].requires_grad_() for path in free if tensors[path].is_floating_point()}
+        tensors |= {path: leaf.clone() for path, leaf in leaves.items()}  # a copy, which forward may write to
+        ids = {path: tensors[path] for path in free if tensors[path].dtype in (torch.int32, torch.int64)}
+
+        def embedded(module: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor | None:
+            if not isinstance(module, nn.Embedding) or not args:
+                return None
+            for path, tokens in ids.items():
+                if path not in leaves and args[0].shape == tokens.shape and torch.equal(args[0].cpu(), tokens.cpu()):
+                    leaves[path] = output.detach().requires_grad_()
+                    return leaves[path].clone()
+            return None
+
+        with register_module_forward_hook(embedded):
+            output = batch.call(tensors)
+        if not leaves:
+            kinds = ", ".join(f"{label(path)} is {tensors[path].dtype}" for path in batch.free)
+            raise InputError(
+                f"saliency needs floating-point input, or integer ids that go into an nn.Embedding, but {kinds}. "
+                "Convert it to float, and scale it inside the function"
+            )
+        leaves = {path: leaves[path] for path in free if path in leaves}
+        for path in leaves:
+            self.sums.setdefault(path, _Sums(tuple(tensors[path].shape[1:]), tokens=path in ids))
+        return leaves, output
+
+    def _real(self, path: Path, leaf: Tensor, rows: slice) -> Tensor:
+        shape = (len(leaf), *self.sums[path].shape)
+        mask = self.masks[path][rows] if path in self.masks else torch.ones(len(leaf), dtype=torch.bool)
+        return _spread(mask.to(leaf.device), shape)
+
+    def _directions(self, values: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+        outputs = values[0].numel()
+        self.projected = self.method != "summed" and outputs > self.projections
+        if self.method == "summed":
+            yield torch.ones_like(values)
+        elif self.projected:
+            for _ in range(self.projections):
+                signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu")
+                yield (2 * signs - 1).to(values)
+        else:
+            for unit in torch.eye(outputs, dtype=values.dtype, device=values.device):
+                yield unit.view(values.shape[1:]).expand_as(values)
+
+
+def _spread(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return mask.reshape(*mask.shape, *[1] * (len(shape) - mask.ndim)).expand(shape)
+
+
+def _check_rows(values: Tensor, gradients: Callable[[Tensor], list[Tensor | None]]) -> None:
+    """One backward gives every example's gradient only if no example's output depends on another's input."""
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.rand(values.shape, generator=generator, device="cpu").to(values)
+    direction[::2] = 0
+    found = [gradient.nan_to_num(0) for gradient in gradients(direction) if gradient is not None]
+    if not found:
+        raise InputError("the output does not depend on the input: it is detached on the way, or unused")
+    if any(gradient[::2].abs().max() > 1e-4 * gradient.abs().max() for gradient in found):
+        raise InputError(
+            "the examples are not independent: one row's output depends on another row's input. "
+            "Put the batch dimension first, and take no statistics over the batch"
+        )
+
+
+def _masks(batch: Batch, mask: Tensor | Mapping[Any, Tensor] | None) -> dict[Path, Tensor]:
+    def fits(path: Path, mask: Tensor) -> bool:
+        return batch.tensors[path].shape[: mask.ndim] == mask.shape
+
+    if isinstance(mask, Mapping):
+        masks = {path: torch.as_tensor(own).bool() for key, own in mask.items() for path in batch.find(key)}
+        for path, own in masks.items():
+            if not fits(path, own):
+                raise InputError(f"a mask of shape {tuple(own.shape)} does not fit the input {label(path)}")
+        return masks
+    # Hugging Face's name for it.
+    found = (
+        next((t for path, t in batch.tensors.items() if path[-1] == "attention_mask"), None) if mask is None else mask
+    )
+    if found is None:
+        return {}
+    found = torch.as_tensor(found).bool()
+    fitting = [path for path in batch.free if fits(path, found)]
+    # A (batch, n) vector beside a (batch, n, features) set has that length by chance.
+    sets = [
+        path for path in fitting if batch.tensors[path].ndim > found.ndim or not batch.tensors[path].is_floating_point()
+    ]
+    if mask is not None and not fitting:
+        raise InputError(f"a mask of shape {tuple(found.shape)} fits none of the inputs' first dimensions")
+    return dict.fromkeys(sets if any(batch.tensors[path].ndim > found.ndim > 1 for path in sets) else fitting, found)
+
+
+def _pooled_inputs(batch: Batch, names: Names, sums: dict[Path, _Sums]) -> set[Path]:
+    """The inputs whose names are those of the last dimension alone."""
+    sets = {path for path, s in sums.items() if len(s.shape) > 1 and not s.tokens}
+    if isinstance(names, Mapping):
+        lengths = {path: len(own) for key, own in names.items() for path in batch.find(key)}
+        return {path for path in sets if lengths.get(path) == sums[path].shape[-1]}
+    pooled_size = sum(s.shape[-1] if path in sets else int(np.prod(s.shape)) for path, s in sums.items())
+    return sets if names is not None and len(names) == pooled_size else set()

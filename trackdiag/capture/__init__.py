@@ -1,0 +1,1 @@
+"""Hooks that take measurements from a training loop without changing it."""

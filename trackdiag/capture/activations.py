@@ -1,0 +1,188 @@
+"""Activations and their gradients, from one global forward hook that is on only while a sample is due.
+
+Global, because a hook on a module is copied and pickled with it, and turns off torch's fused attention path.
+An output is reduced at once, before anything can overwrite it, but counts only if a backward that trains the
+model goes through its forward pass. That leaves out evaluation, rollouts and recomputation.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from trackdiag import isolation, nested
+from trackdiag.capture import private, shards
+from trackdiag.capture.backward import Backward, Pass
+from trackdiag.capture.layers import Layers, unwrap
+from trackdiag.capture.output_gradients import on_gradient
+from trackdiag.notices import Notices
+from trackdiag.reduce import Partial, reduce
+
+_MOST_LOOSE_CALLS = 200_000  # bounds memory when submodules are called for ever and no backward comes
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one module."""
+
+    name: str
+    output: Partial = field(default_factory=list)
+    gradients: list[tuple[int, Partial | Tensor]] = field(default_factory=list)
+    passes: list[int] = field(default_factory=list)  # by number: a reference would make a cycle that holds tensors
+
+
+@dataclass(eq=False)
+class Forward:
+    """The calls of one forward pass. `whole` if the model itself was called, which marks where it began and ended."""
+
+    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=_MOST_LOOSE_CALLS))
+    whole: bool = False
+    handles: list[Any] = field(default_factory=list)
+
+
+class Activations:
+    def __init__(
+        self, layers: Layers, backward: Backward, signals: frozenset[str], histograms: bool, notices: Notices
+    ) -> None:
+        self._layers, self._backward, self._notices = layers, backward, notices
+        self._signals, self._histograms = signals, histograms
+        self._names: dict[int, str] = {}
+        self._forward = Forward()
+        self._hooked: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self.seen: set[str] = set()
+        self.failed: dict[str, str] = {}
+        self.before_model: list[Callable[[tuple[Any, ...]], None]] = []
+        self.after_model: list[Callable[[tuple[Any, ...], dict[str, Any], Any], None]] = []
+        backward.on_begin.append(self._next_forward)
+        isolation.allow_global_hooks()
+        self._handles = [
+            register_module_forward_pre_hook(self._before),
+            register_module_forward_hook(self._after, with_kwargs=True),
+        ]
+
+    def arm(self) -> None:
+        self._names = {id(module): name for name, module in self._layers.modules.items()}
+
+    def close(self) -> None:
+        for handle in (*self._handles, *(handle for forward in self._hooked for handle in forward.handles)):
+            handle.remove()
+        private.forget_hook_options(self._handles)
+
+    def _next_forward(self) -> None:
+        self._forward = Forward()
+
+    def _is_model(self, module: nn.Module) -> bool:
+        root = self._layers.root
+        return module is root or (id(module) not in self._names and unwrap(module) is root)
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or isolation.active():
+            return
+        try:
+            if self._is_model(module) and not private.in_backward():
+                self._next_forward()
+                for listener in self.before_model:
+                    listener(args)
+        except Exception as error:
+            self._notices.fault("keeping the model's input", error)
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if torch.compiler.is_compiling() or isolation.active():
+            return
+        name = self._names.get(id(module))
+        try:
+            if name is not None:
+                self._layers.ran(name)
+                self.seen.add(name)
+                if torch.is_grad_enabled() and self._signals and self._layers.selected(name):
+                    self._returned(name, output)
+            elif torch.is_grad_enabled() and self._is_model(module) and not private.in_backward():
+                self._forward.whole = True
+                self._next_forward()
+                for listener in self.after_model:
+                    listener(args, kwargs, output)
+        except Exception as error:
+            self._fail(name or "", error)
+
+    def _fail(self, name: str, error: Exception) -> None:
+        # The module's other calls go too: a part of the step must not pass for the whole.
+        self.failed[name] = self._notices.fault("measuring an activation", error)
+
+    def _returned(self, name: str, output: Any) -> None:
+        tensor = nested.first_floating(output)
+        if tensor is None or tensor.is_meta or private.is_transformed(tensor) or torch.jit.is_tracing():
+            return
+        forward = self._forward
+        if private.in_backward():  # checkpointing runs it again: that counts only if its own gradient arrives
+            self._backward.current()
+            forward = Forward()
+        call = Call(name)
+        if "act" in self._signals:
+            call.output = self._reduce(tensor)
+        forward.calls.append(call)
+        if tensor.requires_grad:
+            forward.handles += on_gradient(tensor, lambda gradient: self._arrived(forward, call, gradient))
+            self._hooked.add(forward)
+
+    def _arrived(self, forward: Forward, call: Call, gradient: Tensor | None) -> None:
+        if isolation.active():
+            return
+        try:
+            backward = self._backward.current()
+            backward.forwards[forward] = None
+            call.passes.append(backward.number)
+            if gradient is None or "act_grad" not in self._signals or private.is_transformed(gradient):
+                return
+            call.gradients = [held for held in call.gradients if self._backward.may_count(held[0])]
+            if call.gradients or private.backward_keeps_graph():
+                # Two backwards through one graph add up, and statistics do not, so the values must wait.
+                with private.unobserved():
+                    call.gradients.append((backward.number, gradient.detach().clone()))
+            else:
+                call.gradients.append((backward.number, self._reduce(gradient)))
+        except Exception as error:
+            self._fail(call.name, error)
+
+    def _reduce(self, tensor: Tensor) -> Partial:
+        with private.unobserved():
+            return reduce([shards.local(tensor)], self._histograms)[0]
+
+    def calls_in(self, passes: list[Pass]) -> list[Call]:
+        """The calls that `passes` trained on, in forward order."""
+        live = {backward.number for backward in passes}
+        calls: list[Call] = []
+        for forward in {forward: None for backward in passes for forward in backward.forwards}:
+            # Where the model itself was not called, evaluation may have run among these calls. A module's calls
+            # that got no gradient then count only if none of its calls did, as for a frozen or detached layer.
+            trained = (
+                set() if forward.whole else {call.name for call in forward.calls if not live.isdisjoint(call.passes)}
+            )
+            calls += [
+                call
+                for call in forward.calls
+                if call.name not in self.failed and (call.name not in trained or not live.isdisjoint(call.passes))
+            ]
+        return calls
+
+    def pooled(self, calls: Iterable[Call], passes: list[Pass]) -> dict[str, dict[str, Partial]]:
+        """`act` and `act_grad` of each module, pooled over `calls`."""
+        live = {backward.number for backward in passes}
+        pools: dict[str, dict[str, Partial]] = {signal: {} for signal in self._signals}
+        for call in calls:
+            if call.output:
+                pools["act"].setdefault(call.name, []).extend(call.output)
+            gradients: list[Any] = [gradient for number, gradient in call.gradients if number in live]
+            if gradients and isinstance(gradients[0], Tensor):
+                with private.unobserved():
+                    wide = torch.promote_types(gradients[0].dtype, torch.float32)
+                    gradients = [self._reduce(sum(gradients[1:], gradients[0].to(wide)))]
+            if gradients:
+                pools["act_grad"].setdefault(call.name, []).extend(gradients[0])
+        return pools

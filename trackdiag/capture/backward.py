@@ -1,0 +1,192 @@
+"""Follow each backward pass: which parameters it reached, and their gradients as it left them.
+
+A pass counts toward a step only while its gradient is still in `.grad`. That one rule sorts out accumulation,
+GANs, gradient penalties and the steps that a scaler skips.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trackdiag.capture import private, shards
+from trackdiag.capture.layers import Layers
+from trackdiag.reduce import Partial
+
+_Mark = tuple["weakref.ref[Tensor]", int]
+
+
+@dataclass(eq=False)
+class Pass:
+    """One outermost backward."""
+
+    number: int
+    full: bool
+    reached: set[int] = field(default_factory=set)  # parameters whose `.grad` still holds its gradient
+    forwards: dict[Any, None] = field(default_factory=dict)  # the forward passes that it went through, in order
+
+
+class Backward:
+    def __init__(
+        self,
+        layers: Layers,
+        measure: Callable[[dict[str, Tensor]], dict[str, Partial]] | None,
+        guard: Callable[[Callable[..., None]], Callable[..., None]],
+    ) -> None:
+        """`measure` reduces named gradients, and `guard` keeps a hook's faults away from training."""
+        self._layers, self._measure, self._guard = layers, measure, guard
+        self.passes: list[Pass] = []
+        self.gradients: dict[int, Partial] = {}
+        self.hooked: dict[int, Any] = {}
+        self.on_begin: list[Callable[[], None]] = []
+        self.carried_over: set[int] = set()  # parameters whose gradient from their last step was never cleared
+        self.may_skip = False
+        self._marks: dict[int, _Mark] = {}
+        self._stepped: set[int] = set()
+        self._stepped_since_backward = False
+        self._unsynced: list[Pass] = []
+        self._numbers = itertools.count()
+        self._open: Pass | None = None
+        self._ending: Callable[[], Any] = lambda: None
+
+    def arm(self) -> None:
+        """Hook the parameters that are not hooked yet."""
+        hook = self._guard(self._accumulated)
+        for parameter in self._layers.parameters.values():
+            if (
+                parameter.requires_grad
+                and id(parameter) not in self.hooked
+                and not torch.nn.parameter.is_lazy(parameter)
+            ):
+                self.hooked[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def close(self) -> None:
+        for handle in self.hooked.values():
+            handle.remove()
+        self.hooked.clear()
+        self.passes.clear()
+        self.on_begin.clear()
+        self._unsynced.clear()
+        self._open = None
+
+    def current(self, accumulated: Tensor | None = None) -> Pass:
+        """The running pass. The first hook that asks for it begins it."""
+        # The engine drops the callback of a backward that raised, so a dead reference means a new backward.
+        if self._open is None or self._ending() is None:
+            self._forget_cleared(accumulated)
+            self._open = Pass(next(self._numbers), private.backward_is_full())
+            end = self._guard(self._end)
+            self._ending = weakref.ref(end)
+            private.after_backward(end)
+            for listener in self.on_begin:
+                listener()
+        return self._open
+
+    def _accumulated(self, parameter: Tensor) -> None:
+        self.current(parameter).reached.add(id(parameter))
+
+    def _end(self) -> None:
+        ended, self._open = self._open, None
+        if ended is None:
+            return
+        self._layers.refresh()
+        changed = {}
+        for name, parameter in self._layers.parameters.items():
+            if parameter.grad is not None and (id(parameter) in ended.reached or not self._unchanged(parameter)):
+                changed[name] = parameter
+        ended.reached = {id(parameter) for parameter in changed.values()}
+        self._mark()
+        if not changed:
+            # FSDP2 keeps the gradients of a pass that it does not reduce out of sight, until one that it does.
+            if ended.full and any(map(shards.is_sharded, self._layers.parameters.values())):
+                self._unsynced.append(ended)
+            return
+        for earlier in self._unsynced:
+            earlier.reached = set(ended.reached)
+        self.passes += [*self._unsynced, ended]
+        self._unsynced.clear()
+        if self._measure is not None:
+            for parameter in changed.values():  # so that a fault below leaves no older value in its place
+                self.gradients.pop(id(parameter), None)
+            measured = self._measure({name: p.grad for name, p in changed.items() if p.grad is not None})
+            self.gradients.update({id(changed[name]): partial for name, partial in measured.items()})
+
+    def _mark(self) -> None:
+        self._marks = {
+            id(p): (weakref.ref(p.grad), private.version(p.grad))
+            for p in self._layers.parameters.values()
+            if p.grad is not None
+        }
+
+    def _unchanged(self, parameter: Tensor) -> bool:
+        mark, grad = self._marks.get(id(parameter)), parameter.grad
+        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == private.version(grad)
+
+    def _forget_cleared(self, accumulated: Tensor | None) -> None:
+        """Drop what `zero_grad` has wiped since the last pass."""
+        tracked = self._stepped.union(*(earlier.reached for earlier in self.passes))
+        cleared, doubtful = set(), {}
+        for parameter in self._layers.parameters.values():
+            if id(parameter) not in tracked or parameter is accumulated:
+                continue
+            if parameter.grad is None:
+                cleared.add(id(parameter))
+            # `.grad.data.zero_()` leaves no mark, so only the values can tell. Between micro-batches that is not
+            # worth a wait for the device, unless a scaler may have skipped a step there.
+            elif self._stepped_since_backward or self.may_skip or parameter.is_cpu or not self._unchanged(parameter):
+                doubtful[id(parameter)] = parameter.grad
+        cleared |= _all_zero(doubtful)
+        self.carried_over |= (self._stepped & doubtful.keys()) - cleared
+        self.carried_over -= cleared
+        self._stepped, self._stepped_since_backward = set(), False
+        for earlier in self.passes:
+            # This backward has already written to `accumulated`, which went the way of the others.
+            if earlier.reached & cleared and earlier.reached - cleared == {id(accumulated)}:
+                earlier.reached.clear()
+        self._forget(cleared)
+        self._mark()
+
+    def _forget(self, parameters: set[int]) -> None:
+        for earlier in self.passes:
+            earlier.reached -= parameters
+        self.passes = [earlier for earlier in self.passes if earlier.reached]
+        for key in parameters:
+            self.gradients.pop(key, None)
+
+    def may_count(self, number: int) -> bool:
+        return any(p is not None and p.number == number for p in (self._open, *self.passes, *self._unsynced))
+
+    def passes_into(self, parameters: set[int]) -> list[Pass]:
+        """The passes that made the gradients of `parameters`."""
+        return [earlier for earlier in self.passes if not earlier.reached.isdisjoint(parameters)]
+
+    def stepped(self, parameters: set[int]) -> None:
+        """An optimizer has used the gradients of `parameters`."""
+        self._forget(parameters)
+        self.carried_over -= parameters
+        self._stepped |= parameters
+        self._stepped_since_backward = True
+
+
+def _all_zero(gradients: dict[int, Tensor]) -> set[int]:
+    """One read of each device, and only where gradients were not set to None."""
+    zero: set[int] = set()
+    with private.unobserved():
+        flags = {key: _any(shards.local(g.coalesce().values() if g.is_sparse else g)) for key, g in gradients.items()}
+        for device in {flag.device for flag in flags.values()}:
+            keys = [key for key, flag in flags.items() if flag.device == device]
+            values = torch.stack([flags[key] for key in keys]).tolist()
+            zero.update(key for key, nonzero in zip(keys, values, strict=True) if not nonzero)
+    return zero
+
+
+def _any(values: Tensor) -> Tensor:
+    if values.is_cpu and values.is_contiguous() and (head := values.view(-1)[:64].any()):
+        return head  # the usual case, without reading the rest
+    return values.any()

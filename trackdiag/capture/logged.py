@@ -1,0 +1,59 @@
+"""Values given to `Monitor.log`, read without waiting for the device."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackdiag.capture import shards
+
+
+class Logged:
+    """A CUDA value is copied to the host behind the work already queued, and read once that copy is done."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        if not isinstance(values, Mapping):
+            raise TypeError(f"log takes a mapping such as {{'loss': loss}}, not {type(values).__name__}")
+        self._events: list[Any] = []
+        self._values = {key: self._kept(key, value) for key, value in _flat(values, "")}
+
+    def _kept(self, key: str, value: Any) -> Any:
+        if type(value) is float:
+            return value
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach()
+            if shards.is_sharded(value):
+                value = value.full_tensor()
+            if value.is_cpu:
+                return float(value)
+            if not value.is_cuda:
+                return value.clone()
+            copy = value.to("cpu", non_blocking=True)
+            self._events.append(torch.cuda.current_stream(value.device).record_event())
+            return copy
+        if isinstance(value, numbers.Real | np.bool_):
+            return float(value)
+        if isinstance(value, np.ndarray) and value.size == 1:
+            return float(value.item())
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise TypeError(f"log takes numbers and one-element tensors, but {key!r} is a {type(value).__name__}{shape}")
+
+    def read(self) -> dict[str, float]:
+        for event in self._events:
+            event.synchronize()
+        return {key: float(value) for key, value in self._values.items()}
+
+
+def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if not isinstance(key, str) or not key:
+            raise TypeError(f"log's keys must be strings that are not empty, not {key!r}")
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}/")
+        elif value is not None:
+            yield prefix + key, value

@@ -1,0 +1,113 @@
+"""Every private torch call that trackdiag makes, each behind a name that says why it is needed.
+
+Where a torch release lacks one, the fallback measures less and the sample says so. None changes training.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+_engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+_graph_task_id = getattr(torch._C, "_current_graph_task_id", None)
+_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+_is_full_backward = getattr(torch.autograd, "_is_checkpoint_valid", None)
+_is_transformed = getattr(torch._C._functorch, "is_functorch_wrapped_tensor", None)
+_no_dispatch_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
+_no_function_modes = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
+_no_autocast = getattr(torch._C, "_DisableAutocast", contextlib.nullcontext)
+
+# The attributes under which torch's wrappers keep the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def can_follow_backward() -> bool:
+    """Without these calls there is no end of backward to read gradients at."""
+    return _graph_task_id is not None and hasattr(_engine, "queue_callback")
+
+
+def in_backward() -> bool:
+    return _graph_task_id is not None and _graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward has ended, gradient reduction by DDP and FSDP included.
+
+    They queue their own callbacks later than we do, so ours queues a second one, which runs after theirs.
+    """
+    engine: Any = _engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward may be followed by another on the same graph."""
+    return True if _keeps_graph is None else _keeps_graph()
+
+
+def backward_is_full() -> bool:
+    """False inside `autograd.grad` and `backward(inputs=...)`."""
+    return True if _is_full_backward is None else _is_full_backward()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to `vmap`, `torch.func.grad` or their kin, and so has no values of its own."""
+    return _is_transformed is not None and _is_transformed(tensor)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our arithmetic from autograd, autocast and torch's modes.
+
+    Selective checkpointing replays the operations that its mode saw, so one of ours there would corrupt gradients.
+    """
+    with torch.no_grad(), _no_dispatch_modes(), _no_function_modes(), _no_autocast():
+        yield
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor`, or a view of it, has been written in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of."""
+    return getattr(tensor, "_base", None)
+
+
+def anything_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo is not None and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs", 0) > 0
+
+
+def scaler_state(scaler: Any) -> Tensor | None:
+    """A GradScaler's (scale, steps since it changed), on its device: `get_scale()` would wait for the device."""
+    scale, tracker = getattr(scaler, "_scale", None), getattr(scaler, "_growth_tracker", None)
+    return None if scale is None or tracker is None else torch.stack([scale, tracker])
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed stage 3 holds this parameter, in pieces that we cannot put together."""
+    return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
+
+
+def process_store() -> Any:
+    """The key-value store through which the ranks met, or None."""
+    getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return None if getter is None else getter()
+
+
+def forget_hook_options(handles: list[Any]) -> None:
+    """torch keeps a removed global hook's `with_kwargs` entry, and would go on believing that a hook is set."""
+    options = getattr(torch.nn.modules.module, "_global_forward_hooks_with_kwargs", {})
+    for handle in handles:
+        options.pop(handle.id, None)
+
+
+def is_scripted(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)

@@ -1,0 +1,170 @@
+"""The hooks that are on from the step before a sample until the sample, and what is read from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from trackdiag import isolation
+from trackdiag.capture import private, shards
+from trackdiag.capture.activations import Activations
+from trackdiag.capture.backward import Backward, Pass
+from trackdiag.capture.layers import Layers, parent, unwrap
+from trackdiag.capture.model_calls import ModelCalls
+from trackdiag.capture.piece import ACTIVATIONS, AT_STEP, Piece
+from trackdiag.notices import InputError, Notices
+from trackdiag.reduce import Partial, reduce
+
+_COMPILED = (
+    "activations inside compiled or scripted code cannot be seen. Parameters, gradients and updates are whole. "
+    "For torch.compile(model), watch(..., replay=True) measures them in a separate eager pass"
+)
+_REPLAYED = "from an eager rerun of the compiled pass: rounding differs, and so may dropout's draws"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What a sample is to hold."""
+
+    signals: frozenset[str]
+    histograms: bool
+    saliency: bool
+    replay: bool
+    update_budget: float
+
+
+class Window:
+    def __init__(self, layers: Layers, wanted: Wanted, notices: Notices) -> None:
+        self._layers, self._wanted, self._notices = layers, wanted, notices
+        self._activation_signals = wanted.signals & frozenset(ACTIVATIONS)
+        self._failure = ""
+        measure = self._reduce_gradients if "grad" in wanted.signals else None
+        self.backward = Backward(layers, measure, self._guarded)
+        self._activations: Activations | None = None
+        self._model_calls = ModelCalls(layers, self.backward, wanted.replay)
+        if (self._activation_signals or wanted.saliency) and private.can_follow_backward():
+            self._activations = Activations(layers, self.backward, self._activation_signals, wanted.histograms, notices)
+            if wanted.saliency or wanted.replay:
+                self._activations.before_model.append(self._model_calls.before)
+                self._activations.after_model.append(self._model_calls.after)
+
+    def arm(self) -> None:
+        """Hook whatever the model has gained since the last call."""
+        if self._activations is not None:
+            self._activations.arm()
+        if (self._activation_signals or "grad" in self._wanted.signals) and private.can_follow_backward():
+            self.backward.arm()
+
+    def close(self) -> None:
+        self.backward.close()
+        self._model_calls.close()
+        if self._activations is not None:
+            self._activations.close()
+
+    def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*args: Any) -> None:
+            try:
+                if not isolation.active():
+                    hook(*args)
+            except Exception as error:
+                self._failure = self._notices.fault("measuring gradients", error)
+
+        return guarded
+
+    def _reduce_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Partial]:
+        # Those that include and exclude leave out still count toward the global norm, but need no bins.
+        binned = {name: g for name, g in gradients.items() if self._layers.selected(name)}
+        others = {name: g for name, g in gradients.items() if name not in binned}
+        return reduce_named(binned, self._wanted.histograms) | reduce_named(others, False)
+
+    def read_gradients(self, piece: Piece, parameters: dict[str, nn.Parameter]) -> None:
+        """Call just before the optimizer uses them."""
+        if "grad" not in self._wanted.signals:
+            return
+        failure, self._failure = self._failure, ""
+        if failure:
+            piece.withhold("grad", failure)
+            return
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        kept = {} if private.in_backward() else self.backward.gradients  # in backward, nothing has clipped yet
+        early = {name: kept[id(parameters[name])] for name in gradients if id(parameters[name]) in kept}
+        unseen = {name: g for name, g in gradients.items() if name not in early}
+        # Watched all along and never reached by a backward: set by hand, or left over, and whole as it is.
+        whole = {name: g for name, g in unseen.items() if id(parameters[name]) in self.backward.hooked}
+        if len(whole) < len(unseen):
+            first = next(name for name in unseen if name not in whole)
+            piece.withhold("grad", f"the backward that gave {first} its gradient was not seen, so clipping is unknown")
+            return
+        piece.partials["grad"] = early | self._reduce_gradients(whole)
+        # Always read again: clipping through `.data` leaves no sign that anything changed.
+        piece.partials[AT_STEP] = piece.partials["grad"] | reduce_named({n: gradients[n] for n in early}, False)
+
+    def read_activations(self, piece: Piece, passes: list[Pass], owns: Callable[[str], bool]) -> None:
+        """`owns` says whether a module belongs to this optimizer's step."""
+        signals, activations = self._activation_signals, self._activations
+        if not signals or not any(map(self._layers.selected, self._layers.modules)):
+            return
+        if activations is None or not passes:
+            reason = "no backward() into this step's gradients was seen, so no forward pass is known to be its own"
+            piece.withheld.update(dict.fromkeys(signals, reason))
+            return
+        reason = next((why for name, why in activations.failed.items() if not name or owns(name)), "")
+        pools = activations.pooled((call for call in activations.calls_in(passes) if owns(call.name)), passes)
+        activations.failed = {name: why for name, why in activations.failed.items() if name and not owns(name)}
+        if self._hidden_code(activations.seen, passes):
+            replayed = self._model_calls.replay(passes, signals, self._wanted.histograms) if self._wanted.replay else {}
+            if any(replayed.values()):
+                pools = {signal: {n: p for n, p in pool.items() if owns(n)} for signal, pool in replayed.items()}
+                piece.estimated.update(dict.fromkeys(signals, _REPLAYED))
+            else:
+                reason = _COMPILED
+        elif not activations.seen:
+            reason = "no submodule of the model was called in this step (torch.nn.DataParallel calls copies of them)"
+        piece.partials.update(pools)
+        if reason:
+            piece.withheld.update(dict.fromkeys(signals, reason))
+
+    def _hidden_code(self, seen: set[str], passes: list[Pass]) -> bool:
+        """Whether a layer was trained but never seen to run, in a process that has compiled code."""
+        modules = self._layers.modules
+        if not (private.anything_compiled() or any(private.is_scripted(module) for module in modules.values())):
+            return False
+        reached = set().union(*(backward.reached for backward in passes))
+        trained = {parent(name) for name, parameter in self._layers.parameters.items() if id(parameter) in reached}
+
+        def never_called(name: str) -> bool:
+            above = unwrap(modules.get(parent(name), self._layers.root))
+            return isinstance(above, nn.MultiheadAttention) or isinstance(
+                modules[name], nn.ParameterList | nn.ParameterDict
+            )
+
+        return any(name in modules and name not in seen and not never_called(name) for name in trained)
+
+    def read_saliency(self, piece: Piece) -> None:
+        try:
+            scores = self._model_calls.saliency()
+        except InputError as error:
+            piece.withheld["saliency"] = f"{error}. A probe can say more exactly what to measure"
+            return
+        if scores is None:
+            piece.withheld["saliency"] = (
+                "the model itself was not called in this step, or only inside compiled code. "
+                "Watch the module that takes the input, or pass a probe"
+            )
+        else:
+            piece.attributions["saliency"] = scores
+
+    def stepped(self, held: set[int]) -> None:
+        self.backward.stepped(held)
+        if not self.backward.passes:
+            self._model_calls.close()
+
+
+def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:
+    if not tensors:
+        return {}
+    with private.unobserved():
+        return dict(zip(tensors, reduce([shards.local(t) for t in tensors.values()], histograms), strict=True))

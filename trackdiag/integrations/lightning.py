@@ -1,0 +1,41 @@
+"""`Trainer(callbacks=[TrackdiagCallback()])` for Lightning."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from trackdiag.integrations.watcher import Watcher
+from trackdiag.notices import require
+
+require("lightning", "lightning")
+from lightning.pytorch import Callback  # noqa: E402
+from lightning.pytorch.loggers import WandbLogger  # noqa: E402
+
+
+class TrackdiagCallback(Watcher, Callback):
+    """Watches the LightningModule. It logs each step's loss, and sends to a `WandbLogger`'s run."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        runs = [logger.experiment for logger in trainer.loggers if isinstance(logger, WandbLogger)]
+        self._losses: list[Any] = []
+        self._begin(
+            pl_module,
+            getattr(trainer.precision_plugin, "scaler", None),
+            trainer.global_step if len(trainer.optimizers) == 1 else 0,  # it counts all optimizers' steps together
+            run=runs[0] if runs and trainer.is_global_zero else None,
+        )
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:  # Lightning has divided it by the number of batches that it accumulates
+            self._losses.append(loss.detach() * trainer.accumulate_grad_batches)
+        if self._stepped() and self._losses:
+            losses, self._losses = self._losses[-trainer.accumulate_grad_batches :], []
+            self._log({"train/loss": sum(losses) / len(losses)})
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end()

@@ -1,0 +1,51 @@
+"""`model.learn(..., callback=TrackdiagCallback())` for Stable-Baselines3."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from trackdiag.integrations.watcher import Watcher
+from trackdiag.notices import require
+
+require("stable_baselines3", "sb3")
+from stable_baselines3.common.callbacks import BaseCallback  # noqa: E402
+
+_POLICY_KEYS = {
+    "train/approx_kl": "policy/approx_kl",
+    "train/clip_fraction": "policy/clip_fraction",
+    "train/explained_variance": "policy/explained_variance",
+}
+
+
+class TrackdiagCallback(Watcher, BaseCallback):
+    """Watches the algorithm's policy, and logs its training scalars after each round of updates."""
+
+    def _on_training_start(self) -> None:
+        # Target networks follow by averaging, and no optimizer steps them.
+        targets = [name for name, _ in self.model.policy.named_children() if name.endswith("_target")]
+        self._begin(self.model.policy, exclude=targets or None)
+
+    def _on_rollout_start(self) -> None:
+        if not self._stepped():
+            return
+        recorded: dict[str, Any] = self.logger.name_to_value
+        values = {
+            _POLICY_KEYS.get(key, key): float(value)
+            for key, value in recorded.items()
+            if key.startswith("train/") and isinstance(value, numbers.Real)
+        }
+        if "train/entropy_loss" in values:
+            values["policy/entropy"] = -values.pop("train/entropy_loss")
+        if self.model.ep_info_buffer:
+            values["episode/return"] = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
+        self._log({**values, "transitions": self.model.num_timesteps})
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+        self._end()

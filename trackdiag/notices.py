@@ -1,0 +1,78 @@
+"""How trackdiag speaks to its user: errors for bad input, and one warning for each cause."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import importlib
+import sys
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class TrackdiagWarning(UserWarning):
+    """Something was withheld or failed, and training went on."""
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the cause, so the command line shows no traceback."""
+
+
+class MissingExtra(InputError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def printable(text: object) -> str:
+    """`text` with control characters escaped, so that a user's name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a closed or full stderr must not stop training
+        print(f"trackdiag: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    try:
+        # With no source line: it comes from a hook or our own thread, where no line would be the user's.
+        warnings.warn_explicit(printable(message), TrackdiagWarning, "trackdiag", 0, module="trackdiag")
+    except TrackdiagWarning:  # `-W error` must not take a run down; strict=True is the switch for that
+        say(message)
+
+
+def near(word: str, choices: Iterable[str], most: int = 5) -> str:
+    """The choices closest to a misspelt `word`, for an error message."""
+    return ", ".join(difflib.get_close_matches(word, list(choices), n=most, cutoff=0))
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(
+            f"this needs {module.partition('.')[0]}, from the '{extra}' extra ({error}). "
+            f'In the trackdiag checkout, run: pip install ".[{extra}]"'
+        ) from None
+
+
+class Notices:
+    """One monitor's warnings."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = strict
+        self._said: set[str] = set()
+
+    def once(self, cause: str, message: str) -> None:
+        if cause not in self._said:
+            self._said.add(cause)
+            warn(message)
+
+    def fault(self, where: str, error: Exception) -> str:
+        """Report an exception in our own work, or raise it if strict. Returns the reason, for the record."""
+        if self.strict:
+            raise error
+        reason = f"{where} failed ({type(error).__name__}: {error})"
+        self.once(where, f"{reason}. Training goes on without it; strict=True raises instead.")
+        return reason

@@ -1,0 +1,64 @@
+"""The CPU reducer that needs nothing but torch: float64 arithmetic on runs small enough to stay in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackdiag.records import BINS
+from trackdiag.reduce import partials
+from trackdiag.reduce.layout import runs
+
+RUN = 1 << 18
+_PAIRS_FROM = 1 << 15
+
+
+def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
+    scratch = torch.empty(min(RUN, max(t.numel() for t in tensors)), dtype=torch.float64, device="cpu")
+    return [[_row(run, scratch, histograms) for run in runs(tensor, RUN)] for tensor in tensors]
+
+
+def _row(run: Tensor, scratch: Tensor, histograms: bool) -> np.ndarray:
+    row = np.zeros(partials.WIDTH)
+    row[partials.COUNT] = len(run)
+    if run.element_size() == 1:  # float8 has next to no kernels
+        run = run.float()
+    low, high = map(float, torch.aminmax(run))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        run = run[run.isfinite()]
+        if not len(run):
+            return row
+        low, high = map(float, torch.aminmax(run))
+    count = len(run)
+    if low == high:
+        row[partials.FINITE :] = partials.constant(low, count)[partials.FINITE :]
+        return row
+
+    exponent, first = partials.grid(low, high)
+    values = scratch[:count].copy_(run)
+    zeros = count - int(torch.count_nonzero(run)) if low <= 0 <= high else 0
+    values.mul_(2.0**-exponent)  # in bins from here on, where no square overflows or vanishes
+    mean = float(values.sum()) / count
+    if histograms:
+        index = values.floor()
+        if exponent > 0 and run.dtype is torch.float64:
+            index[(run < 0) & (index == 0)] = -1  # underflowed to -0
+        row[partials.COUNTS :] = _count(index.sub_(first).to(torch.uint8))
+    values.sub_(mean)
+    std = math.sqrt(float(values.dot(values)) / count)
+    row[partials.FINITE : partials.COUNTS] = count, mean, std, low, high, zeros, exponent, first
+    row[partials.MEAN : partials.MIN] *= 2.0**exponent
+    return row
+
+
+def _count(index: Tensor) -> np.ndarray:
+    if len(index) < _PAIRS_FROM or len(index) % 2:
+        return torch.bincount(index, minlength=BINS).numpy()
+    # Counting is the slowest part, so count neighbours as one 16-bit pair and add up the two margins.
+    pairs = torch.bincount(index.view(torch.int16), minlength=256 * BINS).numpy().reshape(BINS, 256)[:, :BINS]
+    return pairs.sum(0) + pairs.sum(1)

@@ -1,0 +1,36 @@
+"""`run.json`: a run folder's config, its W&B identity and how it ended."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trackdiag.atomic import write_atomically
+from trackdiag.notices import InputError
+
+FILE_NAME = "run.json"
+FORMAT_VERSION = 1
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that has none, such as a plain watch dir."""
+    path = folder / FILE_NAME
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = int(content["format_version"])
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read as a trackdiag run file ({error})") from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has run format version {version}, and this trackdiag reads up to version {FORMAT_VERSION}. "
+            "Upgrade trackdiag to open it"
+        )
+    return content
+
+
+def update(folder: Path, **fields: Any) -> None:
+    text = json.dumps({**read(folder), "format_version": FORMAT_VERSION, **fields}, indent=1)
+    write_atomically(folder / FILE_NAME, lambda stream: stream.write(text.encode()))

@@ -1,0 +1,99 @@
+"""The part of a report that goes to a dashboard, and its keys. `docs/glossary.md` lists them all.
+
+W&B makes one section of the part of a key before its first slash, so the statistic comes first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trackdiag.notices import Notices
+from trackdiag.records import Report, StatsTable
+
+STEP = "trackdiag/step"
+MOST_TENSORS = 400  # parameters, and as many modules: at most about 5,000 keys, where W&B's workspace slows down
+MOST_RELEVANCE_BUCKETS = 512  # W&B's limit on bins
+_SCALARS = {
+    "param": ("mean", "std"),
+    "grad": ("norm",),
+    "act": ("mean", "std"),
+    "act_grad": ("rms",),
+}
+_MODULE_SIGNALS = ("act", "act_grad")
+_PER_LAYER = ("part_grad_norm", "dead_units", "dormant_units", "saturation", "token_similarity", "sample_similarity")
+
+
+class Keys:
+    """`model` tells apart several models in one run: `grad_norm/<model>.<name>`."""
+
+    def __init__(self, notices: Notices, model: str = "") -> None:
+        self.model = model
+        self._notices = notices
+        self._chosen: dict[bool, dict[str, bool]] = {False: {}, True: {}}
+
+    def key(self, section: str, name: str) -> str:
+        return f"{section}/{self.model}.{name}" if self.model else f"{section}/{name}"
+
+    def _sent(self, signal: str, table: StatsTable) -> StatsTable:
+        """An even spread through the depth of a model that is too large. A name's fate never changes."""
+        chosen = self._chosen[signal in _MODULE_SIGNALS]
+        new = [name for name in table.names if name not in chosen]
+        if new:
+            room = MOST_TENSORS - sum(chosen.values())
+            picks = set(np.linspace(0, len(new) - 1, min(room, len(new))).round().astype(int).tolist())
+            chosen.update({name: index in picks for index, name in enumerate(new)})
+        if len(chosen) <= MOST_TENSORS:
+            return table
+        self._notices.once(
+            "keys",
+            f"the model has {len(chosen)} {'modules' if signal in _MODULE_SIGNALS else 'parameters'}, too many for a "
+            f"dashboard, so series are sent for {MOST_TENSORS} spread through its depth and the rest are left out. "
+            "The local record has them all. Choose which to watch with include= and exclude=",
+        )
+        return table.select([name for name in table.names if chosen[name]])
+
+    def scalars(self, report: Report) -> dict[str, float]:
+        values: dict[str, float] = {}
+        ratios = report.update_ratios()
+        for signal, whole in report.tensors.items():
+            table = self._sent(signal, whole)
+            prefix = self.key("", "")
+            for statistic in _SCALARS.get(signal, ()):
+                keys = (f"{signal}_{statistic}{prefix}{name}" for name in table.names)
+                values.update(zip(keys, table.column(statistic).tolist(), strict=True))
+            if signal == "update":
+                values.update({f"update_ratio{prefix}{name}": ratios[name] for name in table.names if name in ratios})
+            bad = table.column("nonfinite")
+            values.update({f"{signal}_nonfinite{prefix}{table.names[i]}": float(bad[i]) for i in np.flatnonzero(bad)})
+        counts: dict[str, int] = {}
+        for key, value in report.scalars.items():
+            section, slash, name = key.partition("/")
+            counts[section] = counts.get(section, 0) + 1
+            if section in _PER_LAYER and (counts[section] > MOST_TENSORS or not self._chosen[True].get(name, True)):
+                continue
+            values[self.key(section, name) if slash and report.sampled else key] = value
+        return values
+
+    def histograms(self, report: Report) -> Iterator[tuple[str, list[float], list[float]]]:
+        """(key, counts, edges)"""
+        for signal, whole in report.tensors.items():
+            table = self._sent(signal, whole)
+            rows = zip(table.names, table.grids[:, 2].tolist(), table.counts, table.edges(), strict=True)
+            for name, bins, counts, edges in rows:
+                if bins:
+                    yield (
+                        self.key(f"{signal}_hist", name),
+                        counts[: int(bins)].tolist(),
+                        edges[: int(bins) + 1].tolist(),
+                    )
+        for name, scores in report.attributions.items():
+            # One bucket for each feature, or for each run of neighbours where there are too many.
+            features = len(scores.names)
+            edges = np.linspace(0, features, min(features, MOST_RELEVANCE_BUCKETS) + 1).round().astype(int)
+            yield (
+                self.key("relevance_hist", name),
+                np.add.reduceat(scores.relevance, edges[:-1]).tolist(),
+                edges.tolist(),
+            )

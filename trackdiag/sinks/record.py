@@ -1,0 +1,156 @@
+"""Writes the local record: one SQLite file that holds everything measured.
+
+It keeps SQLite's rollback journal rather than WAL, which does not work on the network file systems of clusters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from trackdiag.notices import InputError, warn
+from trackdiag.records import Report
+from trackdiag.sinks import record_format
+from trackdiag.sinks.record_format import FILE_NAME, pack_counts, pack_floats
+
+_BUSY_SECONDS = 60.0
+
+
+def claim(folder: Path, lock_name: str) -> filelock.BaseFileLock:
+    """Make `folder` and lock it, so that two live runs cannot write to it. The lock dies with its process."""
+    lock = filelock.FileLock(folder / lock_name, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(NotImplementedError):  # a file system without locks is no reason to refuse a run
+            lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another live run is writing to {folder}. Close it, or choose another folder") from None
+    except OSError as error:
+        raise InputError(f"cannot write to the folder {folder}: {error.strerror or error}") from None
+    return lock
+
+
+class RecordSink:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        self._lock = claim(folder, ".record.lock")
+        self._connection: sqlite3.Connection | None = None
+        self._ids: dict[tuple[str, str], int] = {}
+        # An earlier record is left alone until the first write: `resume` may yet ask to go on with it.
+        if not self.path.exists():
+            try:
+                self._connect()
+            except (OSError, sqlite3.Error) as error:
+                self._lock.release()
+                raise InputError(f"cannot write to the folder {folder}: {error}") from None
+
+    def resume(self, step: int) -> None:
+        """Go on with the record that is there, less what a lost process wrote after `step`."""
+        connection = self._connect(keep=True)
+        for table in record_format.TABLES_BY_STEP:
+            connection.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
+        connection.commit()
+
+    def _connect(self, keep: bool = False) -> sqlite3.Connection:
+        if self._connection is not None:
+            return self._connection
+        if self.path.exists() and not keep:
+            self._set_aside()
+        if not self.path.exists():
+            draft = self.path.with_suffix(".draft")  # so that a record never exists without its tables
+            draft.unlink(missing_ok=True)
+            with contextlib.closing(sqlite3.connect(draft)) as connection:
+                connection.executescript("PRAGMA journal_mode = OFF;" + record_format.SCHEMA)
+            os.replace(draft, self.path)
+        connection = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, check_same_thread=False)
+        record_format.check(connection, self.path)
+        connection.execute("PRAGMA synchronous = NORMAL")
+        self._connection = connection
+        self._read_ids()
+        return connection
+
+    def _read_ids(self) -> None:
+        self._ids = {(kind, name): id_ for id_, kind, name in self._connect().execute("SELECT * FROM names")}
+
+    def _set_aside(self) -> None:
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self.path)) as earlier:
+            earlier.execute("PRAGMA user_version")  # rolls back the journal of a killed writer, before the rename
+        aside = next(p for n in itertools.count(1) if not (p := self.path.with_suffix(f".{n}.sqlite")).exists())
+        self.path.rename(aside)
+        warn(f"{self.path.parent} held the record of an earlier run, which is now {aside.name}")
+
+    def _id(self, kind: str, name: str) -> int:
+        id_ = self._ids.get((kind, name))
+        if id_ is None:
+            id_ = self._ids[kind, name] = len(self._ids)
+            self._connect().execute("INSERT INTO names VALUES (?, ?, ?)", (id_, kind, name))
+        return id_
+
+    def _insert(self, table: str, rows: list[tuple[Any, ...]]) -> None:
+        if rows:
+            marks = ",".join("?" * len(rows[0]))
+            self._connect().executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
+
+    @contextlib.contextmanager
+    def _whole_or_not_at_all(self) -> Any:
+        connection = self._connect()
+        try:
+            yield
+        except sqlite3.Error:  # a full disk, say: later reports may fit again
+            connection.rollback()
+            self._read_ids()
+            raise
+
+    def log(self, report: Report) -> None:
+        with self._whole_or_not_at_all():
+            self._write(report)
+
+    def _write(self, report: Report) -> None:
+        step = report.step
+        scalars = [(step, self._id("scalar", name), value) for name, value in report.scalars.items()]
+        self._insert("scalars" if report.sampled else "logged", scalars)
+        for f in report.findings:
+            row = f.step, f.rule, f.severity, f.where, f.message, json.dumps(dict(f.evidence)), f.advice
+            self._insert("findings", [row])
+        if not report.sampled:
+            return
+        self._insert("reports", [(step,)])
+        for signal, table in report.tensors.items():
+            ids = [self._id(signal, name) for name in table.names]
+            columns = [*table.statistics.T.tolist(), *table.grids.T.tolist()]
+            counts = pack_counts(table.counts, table.grids[:, 2])
+            self._insert("stats", list(zip(itertools.repeat(step), ids, *columns, counts, strict=False)))
+        for name, scores in report.attributions.items():
+            described = self._id("features", json.dumps(scores.names)), scores.measure, json.dumps(scores.shape)
+            arrays = map(pack_floats, (scores.values, scores.spread, scores.baseline))
+            self._insert("attributions", [(step, name, *described, *arrays)])
+        for kind, notes in (("withheld", report.withheld), ("estimated", report.estimated)):
+            self._insert("notes", [(step, kind, subject, text) for subject, text in notes.items()])
+
+    def describe(self, **meta: Any) -> None:
+        with self._whole_or_not_at_all():
+            self._insert("meta", [(key, json.dumps(value)) for key, value in meta.items()])
+
+    def mark_checkpoint(self, step: int, file: str) -> None:
+        with self._whole_or_not_at_all():
+            self._insert("checkpoints", [(step, file)])
+
+    def flush(self) -> None:
+        if self._connection is not None:
+            with self._whole_or_not_at_all():
+                self._connection.commit()
+
+    def close(self) -> None:
+        try:
+            self.flush()
+        finally:
+            if self._connection is not None:
+                self._connection.close()
+            self._lock.release()

@@ -1,0 +1,35 @@
+"""Checkpoints as W&B artifacts of type `model`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from trackdiag import checkpoints
+from trackdiag.sinks.wandb_outbox import is_open, outbox_of
+
+
+def log_checkpoint(run: Any, file: Path) -> None:
+    """Queue `file` and its summary, under the aliases `step-N`, `latest` and, while it is that, `best`."""
+    if not is_open(run):
+        return
+    summary, aliases = checkpoints.summary_of(file), checkpoints.aliases_of(file)
+
+    def send(run: Any) -> None:
+        import wandb
+
+        diagnostics = {key: value for key, value in summary.get("diagnostics", {}).items() if key != "layers"}
+        name = f"model-{re.sub(r'[^A-Za-z0-9_.-]', '_', run.id)}"
+        artifact = wandb.Artifact(name, type="model", metadata={**summary, "diagnostics": diagnostics})
+        try:
+            # Read in place, with no staging or cache copy, so that `checkpoint.keep` bounds the disk used.
+            for part in (file, file.with_suffix(".json")):
+                artifact.add_file(str(part), policy="immutable", skip_cache=True)
+        except (OSError, ValueError):
+            if file.exists():
+                raise
+            return  # newer checkpoints replaced it while W&B kept us waiting
+        run.log_artifact(artifact, aliases=aliases)
+
+    outbox_of(run).put_job(send)

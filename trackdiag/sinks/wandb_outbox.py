@@ -1,0 +1,245 @@
+"""Everything that trackdiag sends to one W&B run waits here, and leaves on a thread of its own.
+
+A run has one open row. In somebody else's run we never pass `step=` and never commit: one waiting sample joins
+each row of theirs, and the rest follow their last row when the run finishes. In a `live` run the steps are ours.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trackdiag.notices import Notices
+from trackdiag.sinks.keys import STEP
+
+Row = Callable[[], dict[str, Any]]  # built only when it leaves, so a thinned one costs nothing
+
+MOST_SAMPLES = 500
+MOST_TENSORS = 200_000  # waiting in all samples together, at about 600 bytes each
+MOST_LOGGED_STEPS = 10_000
+STALLED_AFTER = 1.0  # seconds in one call, after which training is no longer asked to wait for us
+GIVE_UP_AFTER = 10.0
+
+_outboxes: dict[int, Outbox] = {}
+_registry_lock = threading.Lock()
+
+
+def is_open(run: Any) -> bool:
+    return not getattr(run, "disabled", False) and not getattr(run, "_is_finished", False)
+
+
+def outbox_of(run: Any) -> Outbox:
+    with _registry_lock:
+        if id(run) not in _outboxes:
+            _outboxes[id(run)] = Outbox(run)
+        return _outboxes[id(run)]
+
+
+class Outbox:
+    def __init__(self, run: Any) -> None:
+        self.run = run
+        self.live = False
+        self.closed = False
+        self.models: list[str] = []  # the names under which open monitors send here
+        self.before_finish: list[Callable[[], None]] = []
+        self.notices = Notices()
+        self._samples: dict[int, list[Row]] = {}
+        self._logged: dict[int, dict[str, float]] = {}
+        self._jobs: deque[Callable[[Any], None]] = deque()
+        self._changed = threading.Condition()
+        self._busy_since: float | None = None
+        self._finishing = False
+        self._row_may_be_new = True
+        self._used_row: int | None = None
+        self._user_keys: set[str] = set()
+        self._defined: set[str] = set()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._work, name="trackdiag-wandb", daemon=True)
+        self._wrapped = self._wrap_run()
+        self._thread.start()
+        atexit.register(self._finish)  # later than W&B's own, so it runs first
+
+    def _wrap_run(self) -> list[str]:
+        # The private names are the ones that `wandb.log`, `run.log`, `finish` and `with run:` all pass through.
+        run = self.run
+        log_name, finish_name = (f"_{name}" if hasattr(run, f"_{name}") else name for name in ("log", "finish"))
+        log, finish = getattr(run, log_name), getattr(run, finish_name)
+
+        def log_and_notice(data: Any, *args: Any, **kwargs: Any) -> Any:
+            result = log(data, *args, **kwargs)
+            if threading.current_thread() is not self._thread and os.getpid() == self._pid:
+                with self._changed:
+                    self._user_keys.update(data or ("",))
+                    self._row_may_be_new = True
+                    if self._samples or self._logged:
+                        self._changed.notify_all()
+            return result
+
+        def send_and_finish(*args: Any, **kwargs: Any) -> Any:
+            try:
+                self._finish()
+            finally:
+                result = finish(*args, **kwargs)
+            return result
+
+        setattr(run, log_name, log_and_notice)
+        setattr(run, finish_name, send_and_finish)
+        return [log_name, finish_name]
+
+    def put_sample(self, step: int, row: Row, tensors: int = 0) -> None:
+        limit = max(8, min(MOST_SAMPLES, MOST_TENSORS // max(1, tensors)))
+        with self._changed:
+            self._samples.setdefault(step, []).append(row)
+            self._make_room(self._samples, limit)
+            unseen = len(self._samples) >= 16
+        if unseen:
+            self._tell_if_user_never_logs()
+
+    def put_logged(self, step: int, values: Mapping[str, float]) -> None:
+        with self._changed:
+            ours = {key: value for key, value in values.items() if self.live or key not in self._user_keys}
+            if ours:
+                self._logged.setdefault(step, {}).update(ours)
+                self._make_room(self._logged, MOST_LOGGED_STEPS)
+
+    def put_job(self, job: Callable[[Any], None]) -> None:
+        """`job(run)` is any call that needs no row, such as logging an artifact."""
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify_all()
+
+    def _make_room(self, waiting: dict[int, Any], limit: int) -> None:
+        self._changed.notify_all()
+        while self.live and len(waiting) > limit and not self._stalled(STALLED_AFTER) and not self.closed:
+            self._changed.wait(0.1)
+        if len(waiting) <= limit:
+            return
+        steps = np.array(sorted(waiting))
+        marks = np.linspace(steps[0], steps[-1], limit // 2)
+        for step in set(steps.tolist()) - set(steps[np.searchsorted(steps, marks).clip(max=len(steps) - 1)].tolist()):
+            del waiting[step]
+        cause = "W&B is not keeping up" if self.live else "you log to W&B less often than trackdiag has rows to add"
+        cure = "`trackdiag upload DIR` sends it later" if self.live else "watch(..., commit=True) sends them at once"
+        self.notices.once("behind", f"{cause}, so those waiting are being thinned. The local record is whole; {cure}")
+
+    def _tell_if_user_never_logs(self) -> None:
+        if not self.live and not self._user_keys:
+            self.notices.once(
+                "never logs",
+                "samples join the rows that you log to W&B, and you have logged none, so they appear only when the "
+                "run finishes. To send them live, on rows of their own, use watch(..., commit=True)",
+            )
+
+    def _stalled(self, seconds: float) -> bool:
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > seconds
+
+    def _has_work(self) -> bool:
+        if self._jobs or ((self._samples or self._logged) and (self.live or self._finishing)):
+            return True
+        # Logged values wait for the user's first row, which shows the keys that they send themselves.
+        return self._row_may_be_new and bool(self._samples or (self._logged and self._user_keys))
+
+    def wait(self, patience: float = STALLED_AFTER) -> bool:
+        """Wait until all that can leave has left. False if W&B has not answered for `patience` seconds."""
+        with self._changed:
+            while (self._has_work() or self._busy_since is not None) and not self.closed:
+                if self._stalled(patience):
+                    return False
+                self._changed.wait(0.1)
+        return True
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._busy_since = None
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self.closed or self._has_work())
+                if self.closed:
+                    return
+                self._busy_since = time.monotonic()
+                job = self._jobs.popleft() if self._jobs else None
+                self._row_may_be_new &= job is not None
+            try:
+                if job is not None:
+                    job(self.run)
+                elif self.live or self._finishing:
+                    self._send(commit=True)
+                elif self.run.step != self._used_row:
+                    self._send(commit=False)
+                    self._used_row = self.run.step  # read after, in case the user's commit came between
+            except Exception as error:
+                if not self.closed:
+                    self.notices.fault("sending to W&B", error)
+
+    def _send(self, commit: bool) -> None:
+        with self._changed:
+            sample, logged = next(iter(self._samples), None), next(iter(self._logged), None)
+            # The user's rows are few, so samples go first there. Each key still arrives in step order.
+            step = logged if sample is None or (commit and logged is not None and logged < sample) else sample
+            if step is None:
+                return
+            builders = self._samples.pop(step, [])
+            row: dict[str, Any] = self._logged.pop(step) if step == logged and (commit or self._user_keys) else {}
+            if not self.live:
+                row = {key: value for key, value in row.items() if key not in self._user_keys}
+        for build in builders:
+            try:
+                row |= build()
+            except Exception as error:
+                self.notices.fault("preparing a row for W&B", error)
+        if not row:
+            return
+        if self._used_row is not None and commit and self.run.step == self._used_row:
+            self.run.log({}, commit=True)  # the open row already holds a sample
+        if commit:
+            self._used_row = None
+        # One by one, because W&B picks at random between our glob and a trainer's "*".
+        for key in row.keys() - self._defined:
+            self._defined.add(key)
+            if isinstance(row[key], int | float) or "_hist/" in key:
+                self.run.define_metric(key, step_metric=STEP, step_sync=False)
+        self.run.log({**row, STEP: step}, commit=commit)
+
+    def _finish(self) -> None:
+        if self.closed or os.getpid() != self._pid:
+            return
+        try:
+            for callback in list(self.before_finish):
+                callback()
+        finally:
+            with self._changed:
+                self._finishing = True
+                waiting = len(self._samples)
+                self._changed.notify_all()
+            if waiting > 1:
+                self._tell_if_user_never_logs()
+            if self.wait(GIVE_UP_AFTER):
+                # A round trip, because at exit W&B drops the rows that its service has not taken in yet.
+                self.put_job(lambda run: run.settings.mode == "shared" or run.step)
+            if not self.wait(GIVE_UP_AFTER):
+                self.notices.once(
+                    "behind",
+                    "W&B is not answering, so the last samples were not sent. "
+                    "The local record is whole; `trackdiag upload DIR` sends it later",
+                )
+            self._close()
+
+    def _close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._samples, self._logged, self.before_finish = {}, {}, []
+            self._jobs.clear()
+            self._changed.notify_all()
+        for name in self._wrapped:
+            vars(self.run).pop(name, None)
+        atexit.unregister(self._finish)
+        with _registry_lock:
+            _outboxes.pop(id(self.run), None)

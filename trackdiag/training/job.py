@@ -1,0 +1,223 @@
+"""One training job: the loop, its checkpoints, and its resumption."""
+
+from __future__ import annotations
+
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from trackdiag import checkpoints, isolation
+from trackdiag.capture.layers import Layers
+from trackdiag.monitor import Monitor
+from trackdiag.notices import InputError, say
+from trackdiag.sinks.history import load
+from trackdiag.sinks.wandb_checkpoints import log_checkpoint
+from trackdiag.training import config, console, multirun, ranks, resume, signals
+from trackdiag.training.task import Task
+from trackdiag.views import tables
+from trackdiag.watching import checked_signals
+
+_RANKS_AGREE_EVERY = 10  # steps between asking whether any rank was told to stop
+
+
+class Job:
+    """Builds all that `cfg` names, and refuses a bad config before any run is opened."""
+
+    def __init__(self, cfg: DictConfig) -> None:
+        config.check(cfg)
+        self._stored_config = config.shareable(cfg)
+        self.cfg = cfg = OmegaConf.create(config.plain(cfg))
+        self._checkpoint = self._checkpoint_to_resume()
+        self._device = ranks.choose_device(cfg.device)
+        _seed(cfg.seed)
+        self.task: Task = config.build(cfg, "task")
+        if not isinstance(self.task, Task):
+            raise InputError(f"task._target_ must build a trackdiag.training.Task, not {type(self.task).__name__}")
+        self.model: nn.Module = self.task.model.to(self._device)
+        self.task.start(self._device, cfg.seed)
+        self.optimizer: torch.optim.Optimizer = config.build(cfg, "optimizer", list(self.model.parameters()))
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=cfg.precision == "float16")
+        self.watch_options: dict[str, Any] = {
+            **config.plain(cfg.diagnostics),
+            "scaler": self._scaler,
+            "probes": self.task.probes(),
+        }
+        try:
+            checked_signals(self.watch_options["signals"])
+            Layers(self.model, self.watch_options["include"], self.watch_options["exclude"])
+        except (InputError, TypeError) as error:
+            raise InputError(f"in diagnostics: {error}") from None
+        self.step = 0
+        self.metrics: dict[str, float] = {}
+        self._folder: Path | None = None
+        if ranks.world_size() > 1:
+            if not self.task.supports_ranks:
+                raise InputError("this task runs in one process only; start it without torchrun")
+            ranks.join(self._device)
+            self.task.model = nn.parallel.DistributedDataParallel(self.model)
+            _seed((cfg.seed + ranks.rank()) % 2**32)  # the same weights, but not the same dropout
+        if self._checkpoint is not None:
+            self._restore(self._checkpoint)
+
+    def _checkpoint_to_resume(self) -> dict[str, Any] | None:
+        if self.cfg.resume is None:
+            return None
+        folder = Path(self.cfg.resume).expanduser()
+        resume.check_fits(folder, self._stored_config)
+        if not checkpoints.saved(folder / checkpoints.FOLDER):
+            say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
+            return None
+        checkpoint = checkpoints.load_checkpoint(folder)
+        if self.cfg.steps < checkpoint["step"]:
+            raise InputError(f"steps={self.cfg.steps} is less than the {checkpoint['step']} that {folder} has done")
+        if len(checkpoint["random"]) != ranks.world_size():
+            raise InputError(f"the run in {folder} had {len(checkpoint['random'])} processes; resume it with as many")
+        return checkpoint
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        try:
+            self.model.load_state_dict(checkpoint["model"])
+            self.optimizer.load_state_dict(checkpoint["optimizer"])
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"the checkpoint does not fit the model that the config builds: {error}") from None
+        self._scaler.load_state_dict(checkpoint["scaler"])
+        self.task.load_state_dict(checkpoint["task"])
+        self.step, self.metrics = checkpoint["step"], checkpoint["metrics"]
+        lost = f". Not restored: {self.task.not_restored}" if self.task.not_restored else ""
+        say(f"resuming from step {self.step} of {self.cfg.steps}{lost}")
+
+    def fit(self, monitor: Monitor, run: Any = None) -> None:
+        """Train to `cfg.steps`. Checkpoints go into the monitor's folder, and to `run` as artifacts."""
+        cfg, self._folder = self.cfg, monitor.dir
+        self._take_up(monitor)
+        quiet = ranks.rank() > 0 or multirun.is_multirun()
+        latest: dict[str, Any] = dict(self.metrics)
+        with signals.stop_requests() as requests, console.progress(self.step, cfg.steps, quiet) as show:
+            while self.step < cfg.steps:
+                self.step += 1
+                values = self._train_step()
+                stop_signal = self._agreed(requests)
+                saving = self.step % cfg.checkpoint.every == 0 or self.step == cfg.steps or bool(stop_signal)
+                scheduled = self.step % cfg.evaluate_every == 0 or self.step % cfg.checkpoint.every == 0
+                evaluated = self._evaluate() if (saving or scheduled) and not ranks.rank() else {}
+                # An interruption must leave the record as an unbroken run would.
+                monitor.log({**values, **evaluated} if scheduled or self.step == cfg.steps else values)
+                latest |= values | evaluated
+                show(self.step, {key: latest[key] for key in ("train/loss", self.task.metric) if key in latest})
+                if saving:
+                    self.metrics = {key: float(value) for key, value in latest.items()}
+                    self._save(monitor, run)
+                if stop_signal:
+                    signals.stop(stop_signal, f"stopped after step {self.step}. Go on with resume={self._folder}")
+
+    def _take_up(self, monitor: Monitor) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is not None:
+            monitor.load_state_dict(checkpoint["monitor"])
+            isolation.set_random_state(checkpoint["random"][ranks.rank()])
+        elif self.cfg.resume is not None:
+            monitor.load_state_dict(monitor.state_dict())  # step 0: what the lost process recorded is dropped
+        if self.cfg.resume is not None and self._folder is not None and not ranks.rank():
+            checkpoints.discard_after(self._folder / checkpoints.FOLDER, self.step)
+
+    def _train_step(self) -> dict[str, Any]:
+        cfg, optimizer, scaler = self.cfg, self.optimizer, self._scaler
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * rate_factor(self.step, **cfg.schedule)
+        optimizer.zero_grad()
+        if cfg.precision == "float32":
+            loss = self.task.loss(self.step)
+        else:
+            with torch.autocast(self._device.type, getattr(torch, cfg.precision)):
+                loss = self.task.loss(self.step)
+        scaler.scale(loss).backward()
+        if cfg.clip_grad_norm:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), cfg.clip_grad_norm)
+        scaler.step(optimizer)
+        scaler.update()
+        return {"train/loss": loss.detach(), **self.task.after_step()}
+
+    def _agreed(self, requests: list[int]) -> int:
+        """The signal that all ranks stop for at this step, or 0."""
+        own = requests[0] if requests else 0
+        if ranks.world_size() == 1:
+            return own
+        return max(ranks.gathered(own)) if self.step % _RANKS_AGREE_EVERY == 0 else 0
+
+    def _evaluate(self) -> dict[str, float]:
+        with isolation.isolated(self.model):
+            return dict(self.task.evaluate())
+
+    def _save(self, monitor: Monitor, run: Any) -> None:
+        random_states = ranks.gathered(isolation.random_state())
+        if ranks.rank() or self._folder is None:
+            return
+        file = self._folder / checkpoints.FOLDER / checkpoints.file_name(self.step)
+        monitor.mark_checkpoint(file)
+        state = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+            "task": self.task.state_dict(),
+            "monitor": monitor.state_dict(),
+            "random": random_states,
+            "config": self._stored_config,
+        }
+        value = self.metrics.get(self.task.metric, math.nan)
+        summary = {
+            "step": self.step,
+            "metrics": self.metrics,
+            "metric": self.task.metric,
+            "score": value if self.task.higher_is_better else -value,
+            "diagnostics": {} if monitor.latest is None else tables.digest(monitor.latest),
+        }
+        try:
+            checkpoints.save(file.parent, state, summary, self.cfg.checkpoint.keep)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            message = f"the checkpoint of step {self.step} could not be written ({cause}); the earlier ones are whole"
+            if self.step == self.cfg.steps:
+                raise InputError(message) from None
+            say(message)
+            return
+        if run is not None:
+            log_checkpoint(run, file)
+
+    def summarise(self) -> float:
+        """Print the closing summary. Returns the task's metric, which Hydra's sweepers can optimise."""
+        if self._folder is not None and not ranks.rank():
+            history = load(self._folder)
+            shown = {key: self.metrics[key] for key in ("train/loss", self.task.metric) if key in self.metrics}
+            files = {"run folder": self._folder}
+            if not multirun.is_multirun():
+                files |= {"record": history.path, "checkpoints": self._folder / checkpoints.FOLDER}
+            console.print_summary(history, shown, files, brief=multirun.is_multirun())
+        return self.metrics.get(self.task.metric, math.nan)
+
+
+def rate_factor(step: int, warmup_steps: int, decay_steps: int | None, final_fraction: float) -> float:
+    """Linear warm-up, then cosine decay to `final_fraction`.
+
+    >>> [round(rate_factor(step, 2, 6, 0.1), 2) for step in (1, 2, 4, 6, 99)]
+    [0.5, 1.0, 0.55, 0.1, 0.1]
+    """
+    if step <= warmup_steps:
+        return step / warmup_steps
+    if decay_steps is None:
+        return 1.0
+    done = min(1.0, (step - warmup_steps) / max(1, decay_steps - warmup_steps))
+    return final_fraction + (1 - final_fraction) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

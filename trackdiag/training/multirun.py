@@ -1,0 +1,44 @@
+"""A job's place in a Hydra `--multirun`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+SWEEP_FILE = "multirun.yaml"
+
+
+def is_multirun() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def group_of(sweep: Path) -> str:
+    return f"{sweep.parent.name}_{sweep.name}"  # by default, its date and time
+
+
+def group_and_name(folder: Path) -> tuple[str | None, str | None]:
+    """The sweep's group, and the job's overrides that differ between jobs. (None, None) outside a sweep."""
+    if not is_multirun():
+        return None, None
+    sweep = next((above for above in folder.parents if (above / SWEEP_FILE).exists()), folder.parent)
+    parser = OverridesParser.create()
+    own = list(HydraConfig.get().overrides.task)
+    swept = {
+        override.key_or_group
+        for override in parser.parse_overrides(_sweep_overrides(sweep))
+        if override.is_sweep_override()
+    }
+    differing = [text for text in own if parser.parse_override(text).key_or_group in swept]
+    return group_of(sweep), ",".join(differing or own) or None
+
+
+def _sweep_overrides(sweep: Path) -> list[str]:
+    if not (sweep / SWEEP_FILE).exists():
+        return []
+    hydra = OmegaConf.load(sweep / SWEEP_FILE).hydra
+    by_key = {key: f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()}
+    return list((by_key | {text.partition("=")[0]: text for text in hydra.overrides.task}).values())

@@ -1,0 +1,38 @@
+"""Which config a resumed run may have."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from trackdiag import run_file
+from trackdiag.notices import InputError
+from trackdiag.training import config
+
+# Everything else decides what the weights and the optimizer's state mean.
+_MAY_CHANGE = ("steps", "resume", "device", "evaluate_every", "clip_grad_norm", "optimizer.lr")
+_MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    stored = run_file.read(folder).get("config")
+    if stored is None:
+        why = f"it holds no {run_file.FILE_NAME}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"resume={folder} must be the folder of an earlier run, but {why}")
+    return stored
+
+
+def check_fits(folder: Path, wanted: dict[str, Any]) -> None:
+    stored, asked = config.flat(stored_config(folder)), config.flat(wanted)
+    changed = [
+        key
+        for key in {**stored, **asked}
+        if key in stored or key.startswith(("task.", "optimizer."))  # the rest is new in a later release
+        if stored.get(key) != asked.get(key) and key not in _MAY_CHANGE and not key.startswith(_MAY_CHANGE_BELOW)
+    ]
+    if changed:
+        key = min(changed, key=lambda key: key.startswith("task."))  # the setting, not the copy that the task takes
+        raise InputError(
+            f"{key}={asked.get(key)} does not fit the run in {folder}, which has {key}={stored.get(key)}. "
+            f"A resume may change {', '.join(_MAY_CHANGE)}, {', '.join(k.rstrip('.') for k in _MAY_CHANGE_BELOW)}"
+        )

@@ -1,0 +1,109 @@
+"""The layer table and the ranked features, as rows that the console, W&B and the page all show."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from trackdiag.records import FeatureScores, Report, StatsTable
+
+T = TypeVar("T")
+MODEL = "(model)"  # the layer of parameters that sit on the model itself
+
+
+def thinned(items: Sequence[T], most: int) -> list[T]:
+    """At most `most` items, evenly spread, with the first and the last.
+
+    >>> thinned(range(10), 4)
+    [0, 3, 6, 9]
+    """
+    if len(items) <= most:
+        return list(items)
+    return [items[i] for i in np.linspace(0, len(items) - 1, most).round().astype(int).tolist()]
+
+
+def plain(text: str) -> str:
+    """`text`, safe from W&B's replacement of `${...}` in a chart's strings."""
+    return text.replace("${", "$\N{WORD JOINER}{")
+
+
+def layer_of(parameter: str) -> str:
+    return parameter.rpartition(".")[0] or MODEL
+
+
+def layer_order(report: Report) -> list[str]:
+    """Modules that have parameters, and the innermost of those that have none, in forward order."""
+    weighted = [layer_of(name) for s in ("param", "grad", "update") for name in report.tensors.get(s, ())]
+    ran = [name for signal in ("act", "act_grad") for name in report.tensors.get(signal, ())]
+    owners, containers = set(weighted), {name.rpartition(".")[0] for name in ran}
+    places: dict[str, float] = {name: place for place, name in enumerate(dict.fromkeys(ran))}
+    last = -1.0
+    for layer in weighted:  # one that was not seen to run stays after the one before it
+        last = places.setdefault(layer, last + 1e-6)
+    return sorted((name for name in places if name in owners or name not in containers), key=places.__getitem__)
+
+
+def _by_layer(table: StatsTable | None) -> dict[str, tuple[float, float]]:
+    """(count, norm) of each layer's parameters together."""
+    sums: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))
+    if table is not None:
+        norms = np.where(table.column("nonfinite") > 0, np.nan, table.column("norm")).tolist()
+        for name, count, norm in zip(table.names, table.column("count").tolist(), norms, strict=True):
+            total, so_far = sums[layer_of(name)]
+            sums[layer_of(name)] = total + count, math.hypot(so_far, norm)
+    return dict(sums)
+
+
+def layer_rows(report: Report) -> list[dict[str, Any]]:
+    """One row for each layer. None is "not measured"; NaN means that the tensor held NaN or inf."""
+    params, grads, updates = (_by_layer(report.tensors.get(signal)) for signal in ("param", "grad", "update"))
+
+    def per_module(signal: str, statistic: str) -> dict[str, float]:
+        table = report.tensors.get(signal)
+        if table is None:
+            return {}
+        values = np.where(table.column("nonfinite") > 0, np.nan, table.column(statistic))
+        return dict(zip(table.names, values.tolist(), strict=True))
+
+    def rms(sums: tuple[float, float] | None) -> float | None:
+        return None if sums is None else sums[1] / math.sqrt(sums[0])
+
+    means, stds, flows = per_module("act", "mean"), per_module("act", "std"), per_module("act_grad", "rms")
+    rows = []
+    for depth, layer in enumerate(layer_order(report)):
+        param, grad, update = params.get(layer), grads.get(layer), updates.get(layer)
+        rows.append(
+            {
+                "depth": depth,
+                "layer": layer,
+                "parameters": int((param or grad or update or (0,))[0]),
+                "param_rms": rms(param),
+                "grad_norm": None if grad is None else grad[1],
+                "grad_rms": rms(grad),
+                "update_ratio": update[1] / param[1] if update and param and param[1] != 0 else None,
+                "act_mean": means.get(layer),
+                "act_std": stds.get(layer),
+                "act_grad_rms": flows.get(layer),
+            }
+        )
+    return rows
+
+
+def ranked_rows(scores: FeatureScores, most: int | None = None) -> list[dict[str, Any]]:
+    """The features from the highest score down."""
+    columns = {"score": scores.values, "share": scores.share, "relevance": scores.relevance}
+    columns |= {k: v for k, v in (("spread", scores.spread), ("baseline", scores.baseline)) if v is not None}
+    return [
+        {"rank": rank, "feature": scores.names[i], **{key: float(column[i]) for key, column in columns.items()}}
+        for rank, i in enumerate(np.argsort(-scores.values, kind="stable")[:most].tolist(), 1)
+    ]
+
+
+def digest(report: Report) -> dict[str, Any]:
+    """A sample in plain values, small enough to keep beside a checkpoint."""
+    whole_model = {key: value for key, value in report.scalars.items() if key.startswith("global/")}
+    return {"step": report.step, **whole_model, "layers": layer_rows(report)}

@@ -1,0 +1,47 @@
+"""Tables for a terminal. Names go in as text, never as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from trackdiag.notices import printable
+from trackdiag.records import FeatureScores, Report
+from trackdiag.views import tables
+
+MOST_LAYERS = 24
+
+
+def text(value: Any, style: str = "") -> Text:
+    if value is None:
+        return Text("")
+    return Text(f"{value:.3g}" if isinstance(value, float) else printable(value), style)
+
+
+def table_of(title: str, rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> Table:
+    table = Table(title=text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        words = any(isinstance(row[column], str) for row in rows)
+        table.add_column(text(column), justify="left" if words else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(text(row[column]) for column in columns))
+    return table
+
+
+def layer_table(report: Report) -> Table:
+    rows = [row for row in tables.layer_rows(report) if row["parameters"]]
+    title = f"Layers at step {report.step}" + (f" ({MOST_LAYERS} of {len(rows)})" if len(rows) > MOST_LAYERS else "")
+    columns = ("layer", "parameters", "grad_norm", "update_ratio", "act_std")
+    return table_of(title, tables.thinned(rows, MOST_LAYERS), columns)
+
+
+def ranked_table(name: str, scores: FeatureScores, most: int = 5) -> Table:
+    rows = tables.ranked_rows(scores, most)
+    title = f"{name}: no signal" if scores.no_signal else f"Top inputs by {name} ({scores.measure})"
+    table = table_of(title, rows, list(rows[0]))
+    table.min_width = len(title)
+    return table
