@@ -31,7 +31,7 @@ class _ComparedByValue:
     def __eq__(self, other: Any) -> bool:
         if type(other) is not type(self):
             return NotImplemented
-        return all(_same(getattr(self, f.name), getattr(other, f.name)) for f in fields(other))
+        return all(_same(value, vars(other)[name]) for name, value in vars(self).items())
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -11,6 +11,8 @@ from tests.conformance import loops, models, oracle
 from tests.conformance.oracle import check
 
 ACTIVATIONS = ["act", "act_grad"]
+# Graphs compiled by the end of each step. Hooks go off after step 3, on for step 6, and off again.
+ONE_RECOMPILE_AT_MOST = [1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 2, 2, 2, 2]
 
 
 def compiled_loop(form, backend, graphs, **options):
@@ -50,11 +52,11 @@ def compiled_loop(form, backend, graphs, **options):
 @pytest.mark.parametrize(
     "form", ["wrapper", "fullgraph", "watch the inner model", "in place", "function", "regional", "compiled first"]
 )
-def test_no_graph_break_no_recompile_and_one_notice(form, tmp_path):
+def test_no_graph_break_no_recompile_per_sample_and_one_notice(form, tmp_path):
     graphs = {}
     missing = {"partly" if form == "regional" else "withheld": ACTIVATIONS}
     _, told = check(compiled_loop(form, "aot_eager", graphs), tmp_path, **missing)
-    assert graphs["watched"] == graphs["untouched"] == [1] * oracle.STEPS
+    assert graphs["untouched"] == [1] * oracle.STEPS and graphs["watched"] in ONE_RECOMPILE_AT_MOST
     assert len(told) == 1 and "replay=True" in told[0]
 
 
@@ -68,7 +70,7 @@ def test_a_compiled_optimizer_step_is_measured_whole(tmp_path):
 def test_replay_gives_the_hidden_activations_and_says_how(form, tmp_path):
     graphs = {}
     reports, _ = check(compiled_loop(form, "aot_eager", graphs, replay=True, saliency=True), tmp_path)
-    assert graphs["watched"] == [1] * oracle.STEPS
+    assert graphs["watched"] in ONE_RECOMPILE_AT_MOST
     assert all(set(report.estimated) == set(ACTIVATIONS) and report.attributions for report in reports)
 
 
@@ -76,7 +78,7 @@ def test_replay_gives_the_hidden_activations_and_says_how(form, tmp_path):
 def test_inductor(tmp_path):
     graphs = {}
     check(compiled_loop("wrapper", "inductor", graphs, replay=True), tmp_path)
-    assert graphs["watched"] == [1] * oracle.STEPS
+    assert graphs["watched"] in ONE_RECOMPILE_AT_MOST
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

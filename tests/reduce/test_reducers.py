@@ -85,8 +85,14 @@ def test_a_bin_holds_more_than_float32_can_count():
 
 @pytest.mark.parametrize(
     "view",
-    [lambda t: t.permute(2, 0, 1), lambda t: t[:, ::2], lambda t: t[:1, :, 3:], lambda t: t[0, 0].expand(5000, 70), lambda t: t[0, 0, 0]],
-)  # fmt: skip
+    [
+        lambda t: t.permute(2, 0, 1),
+        lambda t: t[:, ::2],
+        lambda t: t[:1, :, 3:],
+        lambda t: t[0, 0].expand(5000, 70),
+        lambda t: t[0, 0, 0],
+    ],
+)
 def test_any_strides(view):
     tensor = view(torch.randn(3, 5000, 70))
     assert_true_of(stats_of(tensor), tensor.double().numpy().ravel())

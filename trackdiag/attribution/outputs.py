@@ -20,6 +20,7 @@ _RESCALINGS = ("Mul", "Div", "Add", "Sub")
 def scored_output(output: Any, rows: int, method: str, allowed: Tensor | None) -> Tensor:
     """A tensor with one row for each example. Masked actions (not `allowed`, or at -inf) are zero in it."""
     distribution = _distribution(output)
+    values: Any
     if isinstance(distribution, D.Normal) and method == "fisher":
         # The Gaussian's Fisher metric: (d mean / sigma)^2 + 2 (d log sigma)^2.
         values = torch.stack(

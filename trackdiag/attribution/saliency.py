@@ -165,7 +165,7 @@ class _Job:
         values = scored_output(output, count, self.method, allowed)
         if not values.requires_grad:
             raise InputError("the output does not depend on the input: it is detached, or made under no_grad")
-        target = before_squash(values) if self.squashed else values
+        target: Any = before_squash(values) if self.squashed else values
 
         def gradients(direction: Tensor) -> list[Tensor | None]:
             return list(torch.autograd.grad([target], list(leaves.values()), [direction], True, allow_unused=True))
@@ -206,7 +206,7 @@ class _Job:
         tensors |= {path: leaf.clone() for path, leaf in leaves.items()}  # a copy, which forward may write to
         ids = {path: tensors[path] for path in free if tensors[path].dtype in (torch.int32, torch.int64)}
 
-        def embedded(module: nn.Module, args: tuple[Any, ...], output: Any) -> Tensor | None:
+        def embedded(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
             if not isinstance(module, nn.Embedding) or not args:
                 return None
             for path, tokens in ids.items():

@@ -11,7 +11,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     """Statistics ignore order, so a transposed or channels-last tensor can be read as a contiguous one."""
     if tensor.is_contiguous():
         return tensor
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
 
 
 def runs(tensor: Tensor, most: int) -> Iterator[Tensor]:

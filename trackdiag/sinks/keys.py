@@ -6,6 +6,7 @@ W&B makes one section of the part of a key before its first slash, so the statis
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +77,7 @@ class Keys:
             values[self.key(section, name) if slash and report.sampled else key] = value
         return values
 
-    def histograms(self, report: Report) -> Iterator[tuple[str, list[float], list[float]]]:
+    def histograms(self, report: Report) -> Iterator[tuple[str, Any, Any]]:
         """(key, counts, edges)"""
         for signal, whole in report.tensors.items():
             table = self._sent(signal, whole)

@@ -59,7 +59,7 @@ def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     >>> flat({"norm": {"kind": "rms"}, "seed": 0})
     {'norm.kind': 'rms', 'seed': 0}
     """
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in config.items():
         values |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return values

@@ -82,7 +82,7 @@ class Supervised(Task):
     def evaluate(self) -> Mapping[str, float]:
         if self._val is None:
             return {}
-        batches = self._val
+        batches: Any = self._val
         if _is_indexed(self._val):
             everything = range(len(self._val))
             batches = (
