@@ -13,6 +13,7 @@ device: auto # auto, cpu, cuda, cuda:1, mps
 precision: float32 # float32, bfloat16, float16 (with a GradScaler)
 clip_grad_norm: null
 evaluate_every: 50
+tensorboard: false # also write TensorBoard events (extra `tensorboard`)
 resume: null # a run folder to go on in
 
 norm:

@@ -252,3 +252,36 @@ def test_a_watch_that_is_never_closed_is_whole_at_exit_and_loads_neither_wandb_n
         "assert not {'wandb', 'hydra'} & set(sys.modules)",
     )
     assert load("kept").steps == (1, 2, 4)
+
+
+def test_a_process_forked_after_watch_trains_on():
+    code = (
+        "import os, trackdiag; from tests.support.toy import *\n"
+        "model = mlp(); trackdiag.watch(model, every=1, dir='kept')\n"
+        "if os.fork(): assert os.wait()[1] == 0; train(model, 1)\n"
+        "else: train(model, 30); os._exit(0)"
+    )
+    assert "forked after watch" in python("-c", code).stderr and load("kept").steps == (1,)
+
+
+def test_a_rerun_cell_lets_go_of_the_earlier_model():
+    gone = []
+    for _ in range(3):
+        monitor = watch(model := mlp())
+        train(model, 3)
+        gone.append(weakref.ref(model))
+    monitor.close()
+    gc.collect()
+    assert [reference() is None for reference in gone] == [True, True, False]
+
+
+def test_any_statistic_can_be_read_as_a_series():
+    with watch(model := mlp(), dir="record"):
+        train(model, 4)
+    history = load("record")
+    assert history.series("act_grad_max/0").values.tolist() == [r.tensors["act_grad"]["0"].max for r in history.reports]
+    assert history.series("update_ratio/0.bias").values.tolist() == [
+        r.update_ratios()["0.bias"] for r in history.reports
+    ]
+    with pytest.raises(KeyError, match="nearest keys are: global/grad_norm"):
+        history.series("global/gradnorm")

@@ -6,14 +6,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trackdiag.attribution.ablation import ablation
+    from trackdiag.attribution.actions import action_importance, sensitivity, shuffled
     from trackdiag.attribution.saliency import saliency
     from trackdiag.checkpoints import load_checkpoint
     from trackdiag.monitor import Monitor
     from trackdiag.notices import InputError, TrackdiagWarning
+    from trackdiag.policy import policy_stats
     from trackdiag.probes import Probe, probe
     from trackdiag.records import FeatureScores, Finding, Histogram, Report, TensorStats
     from trackdiag.sinks import Sink
     from trackdiag.sinks.history import History, load
+    from trackdiag.sinks.tensorboard import TensorBoardSink
     from trackdiag.training.experiment import experiment
     from trackdiag.watching import watch
 
@@ -21,14 +25,18 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that reading a record loads no torch, and watching loads no wandb or hydra.
 _HOMES = {
+    "attribution.ablation": ("ablation",),
+    "attribution.actions": ("action_importance", "sensitivity", "shuffled"),
     "attribution.saliency": ("saliency",),
     "checkpoints": ("load_checkpoint",),
     "monitor": ("Monitor",),
     "notices": ("InputError", "TrackdiagWarning"),
+    "policy": ("policy_stats",),
     "probes": ("Probe", "probe"),
     "records": ("FeatureScores", "Finding", "Histogram", "Report", "TensorStats"),
     "sinks": ("Sink",),
     "sinks.history": ("History", "load"),
+    "sinks.tensorboard": ("TensorBoardSink",),
     "training.experiment": ("experiment",),
     "watching": ("watch",),
 }
@@ -42,13 +50,19 @@ __all__ = [
     "Probe",
     "Report",
     "Sink",
+    "TensorBoardSink",
     "TensorStats",
     "TrackdiagWarning",
+    "ablation",
+    "action_importance",
     "experiment",
     "load",
     "load_checkpoint",
+    "policy_stats",
     "probe",
     "saliency",
+    "sensitivity",
+    "shuffled",
     "watch",
 ]
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
 import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _depth = 0
 
 
@@ -52,7 +55,7 @@ def allow_global_hooks() -> None:
 
 @contextlib.contextmanager
 def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
-    """Restore modes, buffers, gradients and RNG state on exit, and meanwhile put modules in eval mode.
+    """Restore modes, buffers, attributes, gradients and RNG state on exit, and meanwhile put modules in eval mode.
 
     This covers `owners` (modules, or their bound methods) and any module that is called inside, so a lambda that
     closes over a model is as safe as the model itself.
@@ -87,7 +90,29 @@ def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
             _depth -= 1
 
 
+def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name in attributes.keys() - saved.keys():
+        del attributes[name]
+    attributes.update(saved)
+
+
 def _set_aside(module: nn.Module, evaluate: bool, undo: contextlib.ExitStack) -> None:
+    # A module may keep state in plain attributes: a hidden state, a list of losses, a generator of its own.
+    attributes = vars(module)
+    undo.callback(_restore, attributes, dict(attributes))
+    for name in attributes.keys() - _TORCHS_OWN:
+        value = attributes[name]
+        if type(value) in (list, dict, set, deque):
+            attributes[name] = copy.copy(value)
+        elif type(value) is torch.Tensor and not value.requires_grad:
+            attributes[name] = value.clone()
+        elif isinstance(value, torch.Generator):
+            undo.callback(value.set_state, value.get_state())
+        elif isinstance(value, np.random.Generator):
+            attributes[name] = copy.deepcopy(value)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:  # it writes to its weight
+        undo.callback(setattr, module, "weight", module.weight)
+        module.weight = nn.Parameter(module.weight.detach().clone(), module.weight.requires_grad)
     # The flag, not eval(): an overridden train() may do more, such as merging LoRA weights.
     undo.callback(setattr, module, "training", module.training)
     if evaluate:

@@ -31,6 +31,7 @@ from trackdiag.sinks.wandb import WandbSink
 DEFAULT_FOLDER = Path("trackdiag-runs")
 STATE_VERSION = 1
 _SAMPLES_BEFORE_MEDIA = 4
+_TOO_MANY_SKIPS = 20  # from its usual start of 2**16, the scale is then below 1
 _NO_STEP = (
     "the watch saw no optimizer step, so it measured nothing. Perhaps training had not begun, the optimizer holds "
     "another model's parameters or copies of them, the weights are updated without a torch.optim.Optimizer, "
@@ -65,6 +66,7 @@ class Monitor:
         self._ranks = Ranks(layers.parameters, distributed)
         self._dir, self._record = dir, None  # type: Path | None, RecordSink | None
         self._described = False
+        self._logged_at: tuple[int, set[str]] = 0, set()
         self._latest: Report | None = None
         self._wandb = None if run is False else WandbSink(
             run, commit=commit, name=name, first_media=_SAMPLES_BEFORE_MEDIA * max(every, 50), notices=self._notices,
@@ -101,12 +103,16 @@ class Monitor:
     def closed(self) -> bool:
         return self._sampler is None
 
+    @property
+    def _abandoned(self) -> bool:
+        return self._sampler is not None and self._sampler.abandoned
+
     def log(self, values: Mapping[str, Any]) -> None:
         """Record numbers or one-element tensors at the latest optimizer step. Call it after `optimizer.step()`."""
         logged = Logged(values)
         if self._sampler is None:
             self._notices.once("closed", "log was called after close, and its values were not recorded")
-        elif self._ranks.rank == 0:
+        elif self._ranks.rank == 0 and not self._forked() and not self._from_a_skipped_step(logged):
             self._find_run()
             self._queue.put_light(functools.partial(self._deliver_logged, self._sampler.step, logged))
 
@@ -155,6 +161,7 @@ class Monitor:
         sampler.close()
         try:
             sampler.send()
+            self._check_skips(sampler)
         finally:
             self._step, self._sampler, self._probes = sampler.step, None, []
             del self._model
@@ -182,19 +189,45 @@ class Monitor:
     def _find_run(self) -> None:
         if self._wandb is not None and self._ranks.rank == 0:
             try:
-                self._wandb.attach()
+                self._wandb.attach(self.step)
             except Exception as error:
                 self._notices.fault("joining the W&B run", error)
 
+    def _forked(self) -> bool:
+        """A forked process has our hooks, but not our thread or our record."""
+        if os.getpid() != self._pid and self._sampler is not None:
+            self._notices.once("fork", "this process was forked after watch, so it is not measured. Call watch in it")
+        return os.getpid() != self._pid
+
+    def _from_a_skipped_step(self, logged: Logged) -> bool:
+        """The loss of a step that a scaler skipped must not replace that of the last real one."""
+        if self._sampler is None or self._sampler.scales is None:
+            return False
+        step, keys = self._logged_at
+        again = step == self.step and not keys.isdisjoint(logged.keys)
+        self._logged_at = self.step, logged.keys | (keys if step == self.step else set())
+        return (again or not self.step) and self._check_skips(self._sampler) > 0
+
+    def _check_skips(self, sampler: Sampler) -> int:
+        skips = 0 if sampler.scales is None else sampler.scales.skipped_in_a_row()
+        if skips >= _TOO_MANY_SKIPS:
+            self._notices.once("skips", f"the GradScaler has skipped {skips} steps in a row since step {sampler.step}")
+        return skips
+
     def _sampled(self, sample: Sample) -> None:
+        if self._forked():
+            return
         self._ranks.join()
         self._find_run()
         self._queue.put(functools.partial(self._deliver_sample, sample))
         self._queue.raise_error()
 
     def _stepped(self, step: int) -> None:
+        if self._ranks.rank and self._sampler is not None:  # rank 0 may be waiting for it
+            self._sampler.send()
         for probe in self._probes:
-            if is_due(step, self._every) if probe.every is None else step % probe.every == 0:
+            due = is_due(step, self._every) if probe.every is None else step % probe.every == 0
+            if due and not self._forked():
                 try:
                     scalars, attributions = run_probe(probe, self._model)
                     report = Report(step, scalars, attributions=attributions)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent, TransformedDistribution
 
 Path = tuple[Any, ...]
 
@@ -57,3 +57,14 @@ def replace(value: Any, change: Callable[[Path, Tensor], Any], path: Path = ()) 
 
 def first_floating(value: Any) -> Tensor | None:
     return next((t for _, t in tensors(value) if t.is_floating_point() or t.is_complex()), None)
+
+
+def base_distribution(output: Any) -> Any:
+    """The distribution that a policy returned, before any squashing."""
+    for candidate in (output, *(output[:1] if isinstance(output, tuple | list) else ())):
+        candidate = getattr(candidate, "distribution", candidate)  # Stable-Baselines3 wraps torch's
+        if isinstance(candidate, Distribution):
+            while isinstance(candidate, Independent | TransformedDistribution):
+                candidate = candidate.base_dist
+            return candidate
+    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 
 SIGNALS = ("param", "grad", "update", "act", "act_grad")
 STATISTICS = ("count", "mean", "std", "norm", "min", "max", "zeros", "nonfinite")
+TRANSITIONS = "transitions"  # logged beside other values, it becomes their x axis
 BINS = 64
 RELEVANCE_FLOOR = 1e-8
 
@@ -108,6 +109,15 @@ class StatsTable(Mapping[str, TensorStats]):
         rows = [self._rows[name] for name in kept]
         return StatsTable(kept, self.statistics[rows], self.grids[rows], self.counts[rows])
 
+    @staticmethod
+    def joined(tables: Sequence[StatsTable]) -> StatsTable:
+        """The rows of all `tables`. Where a name comes twice, the later row holds."""
+        if len(tables) == 1:
+            return tables[0]
+        names = [name for table in tables for name in table.names]
+        arrays = (np.concatenate([getattr(t, part) for t in tables]) for part in ("statistics", "grids", "counts"))
+        return StatsTable(names, *arrays).select(list(dict.fromkeys(names)))
+
     def edges(self) -> np.ndarray:
         """All rows' bin edges; a row's own are the first `number of bins + 1`."""
         return _edges(self.grids[:, :1], self.grids[:, 1:2], BINS)
@@ -194,6 +204,25 @@ class FeatureScores(_ComparedByValue):
         logs = np.log(floored / floored.min())
         # Scores that differ by float32 rounding alone are a tie, not a ranking.
         return logs / logs.sum() if logs.max() > 1e-6 else np.full(len(logs), 1 / len(logs))
+
+    def with_baseline(self, baseline: FeatureScores) -> FeatureScores:
+        """These scores, with those of a model that has no information to show beside them."""
+        if baseline.names != self.names:
+            raise ValueError("a baseline must score the same features")
+        return replace(self, baseline=baseline.values)
+
+    def __str__(self) -> str:
+        """The 20 highest, as a table."""
+        order = np.argsort(-self.values, kind="stable")[:20].tolist()
+        names = [repr(self.names[i])[1:-1] for i in order]
+        width, share, relevance = max(7, *map(len, names)), self.share, self.relevance
+        lines = [
+            self.measure + (": no signal" if self.no_signal else ""),
+            f"{'feature':<{width}}       score   share  relevance",
+        ]
+        for name, i in zip(names, order, strict=True):
+            lines.append(f"{name:<{width}}  {self.values[i]:>10.4g}  {share[i]:>6.1%}  {relevance[i]:>9.3f}")
+        return "\n".join(lines)
 
     def top(self, n: int | None = None) -> list[tuple[str, float]]:
         """The `n` highest (name, score) pairs, highest first."""

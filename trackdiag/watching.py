@@ -22,7 +22,7 @@ from trackdiag.probes import Probe, checked_probes
 from trackdiag.records import SIGNALS
 from trackdiag.sinks import Sink
 
-_open: dict[tuple[int, Path | None], Monitor] = {}  # by model and `dir`
+_open: dict[tuple[Any, ...], Monitor] = {}  # by parameters, `dir` and parameter names
 _experiment_folders: list[Iterator[Path]] = []
 
 
@@ -102,12 +102,18 @@ def watch(
     optimizers, checked = checked_optimizers(optimizer, layers), checked_probes(probes)
 
     folder = None if dir is None else Path(dir).expanduser().absolute()
-    key = id(layers.root), folder
-    if key in _open and not _open[key].closed:  # a notebook cell that was run again
-        say("this model was already watched; the new watch replaces the earlier one")
-        _open[key].close()
-    for earlier in [earlier for earlier, monitor in _open.items() if monitor.closed]:
-        del _open[earlier]
+    key = frozenset(map(id, layers.parameters.values())), folder, tuple(layers.parameters)
+    for earlier, monitor in list(_open.items()):
+        # A notebook cell that was run again, on this model or on a new one in its place.
+        if (
+            not monitor.closed
+            and earlier[1:] == key[1:]
+            and (earlier == key or (folder is None and monitor._abandoned))
+        ):
+            say("this model was already watched; the new watch replaces the earlier one")
+            monitor.close()
+        if monitor.closed:
+            del _open[earlier]
     if folder is None and _experiment_folders:
         folder = next(_experiment_folders[-1])
     _open[key] = Monitor(

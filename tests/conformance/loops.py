@@ -396,7 +396,69 @@ def saliency_called_mid_step(t):
         t.step(optimizer)
 
 
+def phases_that_alternate(t):
+    model = t.watch(models.mlp())
+    optimizers = sgd(model), torch.optim.Adam(model.parameters())
+    for step in range(STEPS):
+        model.zero_grad()
+        with t.counted():
+            loss_of(model(batch())).backward()
+        t.step(optimizers[step // 2 % 2])
+
+
+def gradients_divided_by_hand(t):
+    model = t.watch(models.mlp())
+    optimizer = sgd(model)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        with t.counted():
+            loss_of(model(batch())).backward()
+        t.backward_done()
+        for parameter in model.parameters():
+            parameter.grad /= 128
+        t.clip_factors[step] = 1 / 128
+        with t.stepping():
+            optimizer.step()
+
+
+def scaler_and_parameters_left_out(t):
+    scaler = torch.amp.GradScaler("cpu")
+    model = t.watch(models.mlp(), scaler=scaler)
+    scaler.load_state_dict({**scaler.state_dict(), "scale": 1024.0})
+    optimizer = sgd(model[2])
+    for _ in range(STEPS):
+        model.zero_grad()
+        with t.counted():
+            scaler.scale(loss_of(model(batch()))).backward()
+        t.backward_done(1024)
+        with t.stepping():
+            scaler.step(optimizer)
+        scaler.update()
+
+
+def saliency_on_a_model_with_state_of_its_own(t):
+    def forward(m, x):
+        rows = (torch.rand(5, generator=m.generator) * 9).long()
+        h = m.a(x + m.table(rows) + m.hidden)
+        m.hidden = h.detach().mean(0)
+        m.calls.append(m.count.add_(1).item())
+        return h * (1 + 0.1 * (len(m.calls) + m.count))
+
+    state = {"hidden": 0, "calls": [], "count": torch.zeros(()), "generator": torch.Generator().manual_seed(0)}
+    model, penalties = Net(forward, a=linear(), table=nn.Embedding(9, 8, max_norm=1.0), **state), []
+    model.a.register_forward_hook(lambda _, args, output: penalties.append(args[0].mean()))
+    optimizer = sgd(t.watch(model, saliency=True))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        with t.counted():
+            (loss_of(model(batch())) + 0 * sum(penalties)).backward()
+        penalties.clear()
+        t.step(optimizer)
+
+
 OWN_SHAPE = [
+    phases_that_alternate, gradients_divided_by_hand, scaler_and_parameters_left_out,
+    saliency_on_a_model_with_state_of_its_own,
     adam, given_optimizer_and_schedule, unfrozen_later, optimizer_replaced, left_out_of_the_optimizer, no_zero_grad,
     lbfgs, subclass_calls_super, optimizer_inside_an_optimizer, exceptions_mid_step, gan, gan_with_frozen_critic,
     two_optimizers_one_backward, optimizer_in_backward, target_network, saved_mid_run, fast_path_teacher,

@@ -43,6 +43,9 @@ def compiled_loop(form, backend, graphs, **options):
             call(loops.batch())
         t.watch(model, inner, **options)
         counts = []
+        if form == "wrapper":  # an eager evaluation must not pass for the compiled pass
+            with torch.no_grad():
+                inner(loops.batch())
         loops.steps(t, call, optimizer, lambda _: counts.append(counter.frame_count))
         graphs[t.mode] = counts
 

@@ -70,6 +70,76 @@ def test_gradients_set_by_hand_are_reported_and_activations_withheld(tmp_path):
     check(loop, tmp_path, withheld=["act", "act_grad"])
 
 
+def test_gradient_surgery_reports_the_gradient_that_the_step_used(tmp_path):
+    def loop(t):
+        model = t.watch(models.mlp())
+        optimizer = loops.sgd(model)
+        for _ in range(oracle.STEPS):
+            tasks = []
+            for _ in range(2):
+                optimizer.zero_grad()
+                loops.loss_of(model(loops.batch())).backward()
+                tasks.append([p.grad for p in model.parameters()])
+            for parameter, first, second in zip(model.parameters(), *tasks, strict=True):
+                parameter.grad = first + second
+            t.step(optimizer)
+
+    check(loop, tmp_path, withheld=["act", "act_grad"])
+
+
+def test_a_frozen_layer_that_also_ran_in_evaluation_is_withheld():
+    model = models.mlp()
+    model[0].requires_grad_(False)
+    with pytest.warns(trackdiag.TrackdiagWarning, match="no_grad"), trackdiag.watch(model, dir="record"):
+        model.forward(loops.batch() * 100)
+        model.forward(loops.batch()).sum().backward()
+        loops.sgd(model).step()
+    assert {name: stats.count for name, stats in trackdiag.load("record").reports[0].tensors["act"].items()} == {
+        "2": 90
+    }
+
+
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+@pytest.mark.parametrize("head_goes_on", [False, True])
+@pytest.mark.parametrize("switch", [4, 21])
+def test_an_optimizer_that_starts_later_joins_at_the_current_step(head_goes_on, switch):
+    model, norms = models.mlp(), {}
+    model[0].requires_grad_(False)
+    head, body = loops.sgd(model[2]), loops.sgd(model[0])
+    with trackdiag.watch(model, every=2, dir="record", strict=True) as monitor:
+        for step in range(1, 31):
+            model[0].requires_grad_(step > switch)
+            model[2].requires_grad_(step <= switch or head_goes_on)
+            model.zero_grad()
+            loops.loss_of(model(loops.batch())).backward()
+            norms[step] = float(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).norm())
+            for optimizer in [head] * (step <= switch or head_goes_on) + [body] * (step > switch):
+                optimizer.step()
+            monitor.log({"iteration": step})
+    history = trackdiag.load("record")
+    assert history.series("iteration").steps.tolist() == history.series("iteration").values.tolist() == list(norms)
+    found = history.series("global/grad_norm")
+    assert found.values.tolist() == pytest.approx([norms[step] for step in found.steps]) and found.steps[-1] == 30
+    assert min(history.series("grad_norm/0.weight").steps) > switch
+
+
+def test_a_scaler_that_skips_for_ever_is_told_and_overwrites_no_loss():
+    model, scaler = models.mlp(), torch.amp.GradScaler("cpu")
+    optimizer = loops.sgd(model)
+    with (
+        pytest.warns(trackdiag.TrackdiagWarning, match="in a row"),
+        trackdiag.watch(model, scaler=scaler, dir="record") as monitor,
+    ):
+        for step in range(30):
+            optimizer.zero_grad()
+            loss = loops.loss_of(model(loops.batch())) * (1 if step < 4 else float("nan"))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            monitor.log({"loss": loss})
+    assert (trackdiag.load("record").series("loss").values > 0).tolist() == [True] * 4
+
+
 def test_optimizers_of_different_pace_each_count_their_own_steps(tmp_path):
     loop = functools.partial(loops.gan, critic_steps=5)
     truth = oracle.run_trial(loop, "oracle", tmp_path)

@@ -176,3 +176,12 @@ def test_samples_reach_a_run_that_is_left_to_end_at_exit(tmp_path):
     )
     (logged,) = offline_runs(tmp_path)
     assert list(logged.series("global/grad_norm")) == [1, 2, 4, 8] and logged.table("tables/layers")
+
+
+def test_watches_in_sequence_do_not_write_the_same_steps_twice(run):
+    with pytest.warns(TrackdiagWarning, match="name="):
+        for _ in range(2):
+            with watch(model := mlp(), commit=True):
+                train(model, 2)
+    logged = finished(run)
+    assert [sum(key in row for row in logged.rows) for key in ("global/grad_norm", "global/model2.grad_norm")] == [2, 2]

@@ -110,3 +110,32 @@ def _takes_keywords(fn: Callable[..., Any], inputs: Mapping[Any, Any]) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def padding_masks(batch: Batch, mask: Tensor | Mapping[Any, Tensor] | None) -> dict[nested.Path, Tensor]:
+    """The mask of each input that has padding."""
+
+    def fits(path: nested.Path, mask: Tensor) -> bool:
+        return batch.tensors[path].shape[: mask.ndim] == mask.shape
+
+    if isinstance(mask, Mapping):
+        masks = {path: torch.as_tensor(own).bool() for key, own in mask.items() for path in batch.find(key)}
+        for path, own in masks.items():
+            if not fits(path, own):
+                raise InputError(f"a mask of shape {tuple(own.shape)} does not fit the input {label(path)}")
+        return masks
+    # Hugging Face's name for it.
+    found = (
+        next((t for path, t in batch.tensors.items() if path[-1] == "attention_mask"), None) if mask is None else mask
+    )
+    if found is None:
+        return {}
+    found = torch.as_tensor(found).bool()
+    fitting = [path for path in batch.free if fits(path, found)]
+    # A (batch, n) vector beside a (batch, n, features) set has that length by chance.
+    sets = [
+        path for path in fitting if batch.tensors[path].ndim > found.ndim or not batch.tensors[path].is_floating_point()
+    ]
+    if mask is not None and not fitting:
+        raise InputError(f"a mask of shape {tuple(found.shape)} fits none of the inputs' first dimensions")
+    return dict.fromkeys(sets if any(batch.tensors[path].ndim > found.ndim > 1 for path in sets) else fitting, found)

@@ -19,7 +19,7 @@ _RESCALINGS = ("Mul", "Div", "Add", "Sub")
 
 def scored_output(output: Any, rows: int, method: str, allowed: Tensor | None) -> Tensor:
     """A tensor with one row for each example. Masked actions (not `allowed`, or at -inf) are zero in it."""
-    distribution = _distribution(output)
+    distribution = nested.base_distribution(output)
     values: Any
     if isinstance(distribution, D.Normal) and method == "fisher":
         # The Gaussian's Fisher metric: (d mean / sigma)^2 + 2 (d log sigma)^2.
@@ -64,17 +64,6 @@ def _checked(values: Tensor, rows: int) -> Tensor:
     if not values.isfinite().all():
         raise InputError("the output holds NaN or inf")
     return values
-
-
-def _distribution(output: Any) -> Any:
-    """The distribution that a policy returned, before any squashing."""
-    for candidate in (output, *(output[:1] if isinstance(output, tuple | list) else ())):
-        candidate = getattr(candidate, "distribution", candidate)  # Stable-Baselines3 wraps torch's
-        if isinstance(candidate, D.Distribution):
-            while isinstance(candidate, D.Independent | D.TransformedDistribution):
-                candidate = candidate.base_dist
-            return candidate
-    return None
 
 
 def before_squash(values: Tensor) -> GradientEdge:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from trackdiag.attribution.inputs import Batch, Names, label
+from trackdiag.attribution.inputs import Batch, Names, label, padding_masks
 from trackdiag.attribution.outputs import before_squash, scored_output
+from trackdiag.attribution.sums import Sums
 from trackdiag.isolation import isolated
 from trackdiag.nested import Path
 from trackdiag.notices import InputError, warn
@@ -68,7 +69,7 @@ def saliency(
         if not isinstance(value, int) or value < 1:
             raise InputError(f"{argument} must be a whole number of 1 or more, not {value!r}")
     batch = Batch(fn, inputs, fixed)
-    job = _Job(batch, method, _masks(batch, mask), action_mask, squashed, projections, seed)
+    job = _Job(batch, method, padding_masks(batch, mask), action_mask, squashed, projections, seed)
     with isolated(batch.fn), torch.enable_grad():
         try:
             sums = job.run(chunk_size)
@@ -100,45 +101,6 @@ def saliency(
 
 
 @dataclass
-class _Sums:
-    """Running sums over the real (not padded) examples, for each feature of one input."""
-
-    shape: tuple[int, ...]
-    count: Any = 0.0
-    score: Any = 0.0
-    error: Any = 0.0  # the variance of `score` over projections
-    origin: Any = None  # moments are taken about the first example, to survive a large mean
-    first: Any = 0.0
-    second: Any = 0.0
-    tokens: bool = False
-
-    def add_inputs(self, values: Tensor, real: Tensor) -> None:
-        values = values.detach().double()
-        if self.origin is None:
-            self.origin = values[0].nan_to_num(0, 0, 0).clone()
-        centred = torch.where(real[..., None] if self.tokens else real, values - self.origin, 0)
-        self.count += real.sum(0).double()
-        self.first += centred.sum(0)
-        self.second += centred.square().sum(0)
-
-    def scores(self, pooled: bool, scaled: bool) -> tuple[np.ndarray, np.ndarray]:
-        def total(sums: Tensor) -> Tensor:
-            return sums.reshape(-1, self.shape[-1]).sum(0) if pooled else sums
-
-        count = total(self.count).clamp(min=1)
-        factor = 1 / count
-        if scaled and self.tokens:  # a position's variance is its embedding's, averaged over the width
-            factor *= (self.second / count[..., None] - (self.first / count[..., None]) ** 2).mean(-1).clamp(min=0)
-        elif scaled:
-            shift = self.origin - self.origin.reshape(-1, self.shape[-1])[0] if pooled else 0
-            first = total(self.first + self.count * shift) / count
-            second = total(self.second + 2 * shift * self.first + self.count * shift**2) / count
-            factor *= (second - first**2).clamp(min=0)
-        values, spread = total(self.score) * factor, total(self.error).sqrt() * factor
-        return values.cpu().numpy().reshape(-1), spread.cpu().numpy().reshape(-1)
-
-
-@dataclass
 class _Job:
     batch: Batch
     method: str
@@ -149,9 +111,9 @@ class _Job:
     seed: int
     projected: bool = False
     outputs_sum_to_constant: bool = False
-    sums: dict[Path, _Sums] = field(default_factory=dict)
+    sums: dict[Path, Sums] = field(default_factory=dict)
 
-    def run(self, chunk_size: int) -> dict[Path, _Sums]:
+    def run(self, chunk_size: int) -> dict[Path, Sums]:
         self.sums = {}
         generator = torch.Generator().manual_seed(self.seed)
         for start in range(0, self.batch.size, chunk_size):
@@ -225,7 +187,7 @@ class _Job:
             )
         leaves = {path: leaves[path] for path in free if path in leaves}
         for path in leaves:
-            self.sums.setdefault(path, _Sums(tuple(tensors[path].shape[1:]), tokens=path in ids))
+            self.sums.setdefault(path, Sums(tuple(tensors[path].shape[1:]), tokens=path in ids))
         return leaves, output
 
     def _real(self, path: Path, leaf: Tensor, rows: slice) -> Tensor:
@@ -266,34 +228,7 @@ def _check_rows(values: Tensor, gradients: Callable[[Tensor], list[Tensor | None
         )
 
 
-def _masks(batch: Batch, mask: Tensor | Mapping[Any, Tensor] | None) -> dict[Path, Tensor]:
-    def fits(path: Path, mask: Tensor) -> bool:
-        return batch.tensors[path].shape[: mask.ndim] == mask.shape
-
-    if isinstance(mask, Mapping):
-        masks = {path: torch.as_tensor(own).bool() for key, own in mask.items() for path in batch.find(key)}
-        for path, own in masks.items():
-            if not fits(path, own):
-                raise InputError(f"a mask of shape {tuple(own.shape)} does not fit the input {label(path)}")
-        return masks
-    # Hugging Face's name for it.
-    found = (
-        next((t for path, t in batch.tensors.items() if path[-1] == "attention_mask"), None) if mask is None else mask
-    )
-    if found is None:
-        return {}
-    found = torch.as_tensor(found).bool()
-    fitting = [path for path in batch.free if fits(path, found)]
-    # A (batch, n) vector beside a (batch, n, features) set has that length by chance.
-    sets = [
-        path for path in fitting if batch.tensors[path].ndim > found.ndim or not batch.tensors[path].is_floating_point()
-    ]
-    if mask is not None and not fitting:
-        raise InputError(f"a mask of shape {tuple(found.shape)} fits none of the inputs' first dimensions")
-    return dict.fromkeys(sets if any(batch.tensors[path].ndim > found.ndim > 1 for path in sets) else fitting, found)
-
-
-def _pooled_inputs(batch: Batch, names: Names, sums: dict[Path, _Sums]) -> set[Path]:
+def _pooled_inputs(batch: Batch, names: Names, sums: dict[Path, Sums]) -> set[Path]:
     """The inputs whose names are those of the last dimension alone."""
     sets = {path for path, s in sums.items() if len(s.shape) > 1 and not s.tokens}
     if isinstance(names, Mapping):

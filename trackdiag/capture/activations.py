@@ -56,7 +56,6 @@ class Activations:
         self._names: dict[int, str] = {}
         self._forward = Forward()
         self._hooked: weakref.WeakSet[Forward] = weakref.WeakSet()
-        self.seen: set[str] = set()
         self.failed: dict[str, str] = {}
         self.before_model: list[Callable[[tuple[Any, ...]], None]] = []
         self.after_model: list[Callable[[tuple[Any, ...], dict[str, Any], Any], None]] = []
@@ -100,7 +99,6 @@ class Activations:
         try:
             if name is not None:
                 self._layers.ran(name)
-                self.seen.add(name)
                 if torch.is_grad_enabled() and self._signals and self._layers.selected(name):
                     self._returned(name, output)
             elif torch.is_grad_enabled() and self._is_model(module) and not private.in_backward():
@@ -154,22 +152,23 @@ class Activations:
         with private.unobserved():
             return reduce([shards.local(tensor)], self._histograms)[0]
 
-    def calls_in(self, passes: list[Pass]) -> list[Call]:
-        """The calls that `passes` trained on, in forward order."""
+    def calls_in(self, passes: list[Pass]) -> tuple[list[Call], set[str]]:
+        """The calls that `passes` trained on, in forward order, and the modules of which that cannot be told."""
         live = {backward.number for backward in passes}
         calls: list[Call] = []
+        doubtful: set[str] = set()
         for forward in {forward: None for backward in passes for forward in backward.forwards}:
-            # Where the model itself was not called, evaluation may have run among these calls. A module's calls
-            # that got no gradient then count only if none of its calls did, as for a frozen or detached layer.
-            trained = (
-                set() if forward.whole else {call.name for call in forward.calls if not live.isdisjoint(call.passes)}
-            )
-            calls += [
-                call
-                for call in forward.calls
-                if call.name not in self.failed and (call.name not in trained or not live.isdisjoint(call.passes))
-            ]
-        return calls
+            if forward.whole:
+                calls += forward.calls
+                continue
+            # The model itself was not called, so evaluation may have run among these calls. Gradients tell them
+            # apart, but for a frozen or detached layer, which gets none either way.
+            trained = {call.name for call in forward.calls if not live.isdisjoint(call.passes)}
+            own = [call for call in forward.calls if call.name not in trained or not live.isdisjoint(call.passes)]
+            if any(call.name in trained and not call.passes for call in forward.calls):
+                doubtful.update(call.name for call in own if call.name not in trained)
+            calls += own
+        return [call for call in calls if call.name not in self.failed and call.name not in doubtful], doubtful
 
     def pooled(self, calls: Iterable[Call], passes: list[Pass]) -> dict[str, dict[str, Partial]]:
         """`act` and `act_grad` of each module, pooled over `calls`."""

@@ -7,27 +7,30 @@ from collections import defaultdict
 
 import numpy as np
 
-from trackdiag.capture.piece import AT_STEP, Piece, Sample
+from trackdiag.capture.piece import ALONGSIDE, AT_STEP, Piece, Sample
 from trackdiag.records import SIGNALS, Report, StatsTable
 from trackdiag.reduce.partials import summarise
 
 _NO_SCALER = "a GradScaler multiplies the loss, and its scale is not known. Pass it: watch(model, scaler=scaler)"
-_LEAST_LIKELY_SCALE = 128  # gradients that shrink by exactly such a power of two were unscaled, not clipped
 
 
 def assemble(sample: Sample, histograms: bool) -> Report:
-    parts: dict[str, list[StatsTable]] = defaultdict(list)
-    for piece in sample.pieces:
-        for signal, table in _tables(piece, histograms).items():
-            parts[signal].append(table)
-    tables = {signal: _joined(found) for signal, found in parts.items()}
+    by_piece = [_tables(piece, histograms) for piece in sample.pieces]
+    # A parameter comes twice where the first optimizer reported it before its own was met.
+    tables = {
+        signal: StatsTable.joined(found)
+        for signal in (*SIGNALS, AT_STEP)
+        if (found := [own[signal] for own in by_piece if signal in own])
+    }
     withheld = {key: why for piece in sample.pieces for key, why in piece.withheld.items()}
 
     scalars = {key: value for piece in reversed(sample.pieces) for key, value in piece.scalars.items()}
     if len(tables.get("grad", ())):
         scalars |= _part_norms(tables["grad"])
         if "grad" not in withheld:
-            scalars |= _global_scalars(tables["grad"], tables[AT_STEP])
+            scalars |= _global_scalars(_whole_gradient([own for own in by_piece if "grad" in own]))
+            before = _norm(tables["grad"].select(tables[AT_STEP].names))
+            scalars["global/clip_factor"] = _norm(tables[AT_STEP]) / before if before else 1.0
     if sample.late:
         scalars = {key: value for key, value in scalars.items() if not key.startswith("global/")}
     shown = sample.pieces[-1].shown
@@ -42,23 +45,33 @@ def assemble(sample: Sample, histograms: bool) -> Report:
     )
 
 
+def _whole_gradient(by_piece: list[dict[str, StatsTable]]) -> StatsTable:
+    """Optimizers that share a backward have its gradient, even if their counts differ. A GAN's have their own."""
+    first, *others = by_piece
+    whole = [first[ALONGSIDE], first["grad"]]
+    for own in others:
+        shared = any(name in first["grad"] for name in own[ALONGSIDE])
+        whole.insert(0 if shared else len(whole), own["grad"])
+    return StatsTable.joined([table for table in whole if len(table)])
+
+
 def _tables(piece: Piece, histograms: bool) -> dict[str, StatsTable]:
     tables = {}
-    scale = piece.loss_scale
+    scale = grad_scale = piece.loss_scale
     if "grad" in piece.partials:
-        tables[AT_STEP] = summarise(piece.partials[AT_STEP], False, piece.scale_at_step)
-        tables["grad"] = summarise(piece.partials["grad"], histograms, scale or 1.0)
-        shrunk_by = _exact_power_of_two(_norm(tables["grad"]), _norm(tables[AT_STEP]))
-        if scale == 1 and "global/loss_scale" not in piece.scalars and shrunk_by >= _LEAST_LIKELY_SCALE:
-            scale = None  # unscaled by hand, outside `scaler.step`
-        if scale is None and shrunk_by:  # unscaling and nothing else: no clipping
-            tables["grad"] = summarise(piece.partials["grad"], histograms, shrunk_by)
-        elif scale is None:
+        at_step = summarise(piece.partials[AT_STEP], False, piece.scale_at_step)
+        if scale is None:  # shrunk by exactly a power of two, it was unscaled and nothing else: not clipped
+            scaled = summarise(piece.partials["grad"], False).select(at_step.names)
+            grad_scale = _exact_power_of_two(_norm(scaled), _norm(at_step))
+        if grad_scale:
+            tables[AT_STEP] = at_step
+            tables["grad"] = summarise(piece.partials["grad"], histograms, grad_scale)
+            tables[ALONGSIDE] = summarise(piece.partials[ALONGSIDE], False, grad_scale)
+        else:
             piece.withhold("grad", _NO_SCALER)
-            tables = {}
     if scale is None and "act_grad" in piece.partials:
         piece.withhold("act_grad", _NO_SCALER)
-    for signal in piece.partials.keys() - {"grad", AT_STEP}:
+    for signal in piece.partials.keys() - {"grad", AT_STEP, ALONGSIDE}:
         tables[signal] = summarise(piece.partials[signal], histograms, (scale or 1.0) if signal == "act_grad" else 1.0)
     return tables
 
@@ -71,20 +84,11 @@ def _exact_power_of_two(larger: float, smaller: float) -> float:
     return power if math.isclose(larger / smaller, power, rel_tol=1e-9) else 0.0
 
 
-def _joined(tables: list[StatsTable]) -> StatsTable:
-    """Where a name comes twice the later one holds: its own optimizer's, met after the first one's step."""
-    if len(tables) == 1:
-        return tables[0]
-    names = [name for table in tables for name in table.names]
-    arrays = (np.concatenate([getattr(t, field) for t in tables]) for field in ("statistics", "grids", "counts"))
-    return StatsTable(names, *arrays).select(list(dict.fromkeys(names)))
-
-
 def _norm(table: StatsTable) -> float:
     return math.nan if table.column("nonfinite").any() else math.hypot(*table.column("norm"))
 
 
-def _global_scalars(grads: StatsTable, at_step: StatsTable) -> dict[str, float]:
+def _global_scalars(grads: StatsTable) -> dict[str, float]:
     """Over all gradient elements together. One NaN or inf among them makes these NaN, as it does to clipping."""
     norm, counts, means = _norm(grads), grads.column("count"), grads.column("mean")
     weights = counts / counts.sum()
@@ -97,7 +101,6 @@ def _global_scalars(grads: StatsTable, at_step: StatsTable) -> dict[str, float]:
         "global/grad_max": norm if math.isnan(norm) else float(largest),
         "global/grad_var": norm if math.isnan(norm) else float(variance),
         "global/grad_nonfinite": float(grads.column("nonfinite").sum()),
-        "global/clip_factor": _norm(at_step) / norm if norm else 1.0,
     }
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from trackdiag.capture import private, shards
 from trackdiag.capture.layers import Layers
 from trackdiag.reduce import Partial
 
+MOST_PASSES = 2048  # bounds memory where backward goes on and no step comes
 _Mark = tuple["weakref.ref[Tensor]", int]
 
 
@@ -29,6 +30,7 @@ class Pass:
     number: int
     full: bool
     reached: set[int] = field(default_factory=set)  # parameters whose `.grad` still holds its gradient
+    gradients: dict[str, Partial] = field(default_factory=dict)  # of all that it reached, as it left them
     forwards: dict[Any, None] = field(default_factory=dict)  # the forward passes that it went through, in order
 
 
@@ -46,6 +48,8 @@ class Backward:
         self.hooked: dict[int, Any] = {}
         self.on_begin: list[Callable[[], None]] = []
         self.carried_over: set[int] = set()  # parameters whose gradient from their last step was never cleared
+        self.discarded: set[int] = set()  # parameters that had a gradient cleared with no step taken on it
+        self.incomplete: set[int] = set()  # parameters whose earliest passes were forgotten
         self.may_skip = False
         self._marks: dict[int, _Mark] = {}
         self._stepped: set[int] = set()
@@ -111,11 +115,14 @@ class Backward:
             earlier.reached = set(ended.reached)
         self.passes += [*self._unsynced, ended]
         self._unsynced.clear()
+        if len(self.passes) > MOST_PASSES:
+            self.incomplete |= self.passes.pop(0).reached
         if self._measure is not None:
             for parameter in changed.values():  # so that a fault below leaves no older value in its place
                 self.gradients.pop(id(parameter), None)
             measured = self._measure({name: p.grad for name, p in changed.items() if p.grad is not None})
             self.gradients.update({id(changed[name]): partial for name, partial in measured.items()})
+            ended.gradients = measured
 
     def _mark(self) -> None:
         self._marks = {
@@ -149,6 +156,7 @@ class Backward:
             # This backward has already written to `accumulated`, which went the way of the others.
             if earlier.reached & cleared and earlier.reached - cleared == {id(accumulated)}:
                 earlier.reached.clear()
+        self.discarded.update(*(earlier.reached & cleared for earlier in self.passes))
         self._forget(cleared)
         self._mark()
 
@@ -156,8 +164,19 @@ class Backward:
         for earlier in self.passes:
             earlier.reached -= parameters
         self.passes = [earlier for earlier in self.passes if earlier.reached]
+        self.incomplete -= parameters
         for key in parameters:
             self.gradients.pop(key, None)
+
+    def combined_by_hand(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether the user cleared some passes' gradients and then set new ones, as gradient surgery does."""
+        return any(
+            id(p) in self.discarded
+            and p.grad is not None
+            and id(p) in self._marks
+            and self._marks[id(p)][0]() is not p.grad
+            for p in parameters
+        )
 
     def may_count(self, number: int) -> bool:
         return any(p is not None and p.number == number for p in (self._open, *self.passes, *self._unsynced))
@@ -170,6 +189,7 @@ class Backward:
         """An optimizer has used the gradients of `parameters`."""
         self._forget(parameters)
         self.carried_over -= parameters
+        self.discarded -= parameters
         self._stepped |= parameters
         self._stepped_since_backward = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -33,12 +34,18 @@ def is_due(step: int, every: int) -> bool:
 class Track:
     """One optimizer that holds some of the model's parameters."""
 
+    number: int  # in order of first step, and so the same on every rank
     held: set[int]
     followed: bool = True  # False for one that `optimizer=` left out
     count: int = 0
     wanted: bool = False  # its next step is to be sampled
     hooked: bool = False  # and the hooks have been on since its last
+    retired: bool = False  # another has taken over its parameters
     alive: bool = True
+
+    @property
+    def active(self) -> bool:
+        return self.alive and not self.retired
 
 
 class Listener(Protocol):
@@ -76,6 +83,7 @@ class Clock:
         self.tracks: list[Track] = []
         self._layers, self._only, self._listener, self._notices = layers, only, listener, notices
         self._known: weakref.WeakKeyDictionary[Optimizer, Track | int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
         self._depth = 0
         # Global hooks, so that nothing of ours is copied or saved with an optimizer.
         self._handles = [
@@ -120,11 +128,11 @@ class Clock:
             self._known[optimizer] = len(optimizer.param_groups)
             return None
         followed = self._only is None or any(optimizer is given for given in self._only)
-        track = self._known[optimizer] = Track(held, followed)
+        track = self._known[optimizer] = Track(next(self._numbers), held, followed)
         if not (self._depth and _steps_on_stack() > 1):  # one inside another's step is a part of that one
             weakref.finalize(optimizer, setattr, track, "alive", False)
             self._listener.found(track)
-            self.tracks.append(track)
+            self.tracks = [*(earlier for earlier in self.tracks if earlier.alive), track]
         return track
 
 

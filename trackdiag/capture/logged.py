@@ -21,6 +21,7 @@ class Logged:
             raise TypeError(f"log takes a mapping such as {{'loss': loss}}, not {type(values).__name__}")
         self._events: list[Any] = []
         self._values = {key: self._kept(key, value) for key, value in _flat(values, "")}
+        self.keys = set(self._values)
 
     def _kept(self, key: str, value: Any) -> Any:
         if type(value) is float:
@@ -28,7 +29,9 @@ class Logged:
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.detach()
             if shards.is_sharded(value):
-                value = value.full_tensor()
+                if not all(placement.is_replicate() for placement in value.placements):
+                    raise TypeError(f"{key!r} is spread over ranks; log its full_tensor(), called on every rank")
+                value = value.to_local()
             if value.is_cpu:
                 return float(value)
             if not value.is_cuda:

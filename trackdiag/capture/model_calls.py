@@ -6,7 +6,7 @@ Two opt-in measurements need this: saliency, and the replay of activations that 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class ModelCalls:
         self._calls: list[ModelCall] = []
         self._begun: ModelCall | None = None
         self._handles: list[Any] = []
+        self.skipped_hooks = False
 
     def close(self) -> None:
         for handle in self._handles:
@@ -86,13 +87,20 @@ class ModelCalls:
 
         return keep
 
+    @contextlib.contextmanager
+    def _apart(self, evaluate: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            self.skipped_hooks = private.without_users_hooks(self._layers.root, undo)
+            with isolation.isolated(self._layers.root, evaluate=evaluate):
+                yield
+
     def saliency(self) -> FeatureScores | None:
         """Saliency on the latest batch, or None if the model itself was not called."""
         if not self._calls:
             return None
         call = self._calls[-1]
         root = self._layers.root
-        with isolation.isolated(root), call.autocast():
+        with self._apart(evaluate=True), call.autocast():
             if not call.kwargs:
                 return saliency(root, call.args)
             keywords = dict(call.kwargs)
@@ -128,7 +136,7 @@ class ModelCalls:
             gradients = [(path, gradient) for number, path, gradient in call.output_gradients if number in live]
             if not gradients:
                 continue
-            with isolation.isolated(layers.root, evaluate=False), torch.enable_grad():
+            with self._apart(evaluate=False), torch.enable_grad():
                 isolation.set_random_state(call.random_state)
                 for name, buffer in layers.root.named_buffers():
                     buffer.copy_(call.buffers.get(name, buffer))

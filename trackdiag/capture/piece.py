@@ -8,6 +8,7 @@ from trackdiag.records import FeatureScores
 from trackdiag.reduce import Partial
 
 AT_STEP = "grad_at_step"  # the gradient that the optimizer got, after any clipping
+ALONGSIDE = "grad_alongside"  # what the same backward gave the parameters of other optimizers
 ACTIVATIONS = ("act", "act_grad")
 
 

@@ -109,5 +109,25 @@ def forget_hook_options(handles: list[Any]) -> None:
         options.pop(handle.id, None)
 
 
-def is_scripted(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)
+def is_opaque(module: torch.nn.Module) -> bool:
+    """Whether `module` is compiled or scripted, so that no hook runs on the modules inside it."""
+    compiled = hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+    return compiled or isinstance(module, torch.jit.ScriptModule)
+
+
+def without_users_hooks(root: torch.nn.Module, undo: contextlib.ExitStack) -> bool:
+    """Take off the forward hooks that collect losses or count calls, until `undo`. Returns whether there were any."""
+    found = False
+    for module in root.modules():
+        hooks = getattr(module, "_forward_hooks", {})
+        kept = type(hooks)((key, hook) for key, hook in hooks.items() if _from_a_library(hook))
+        if len(kept) < len(hooks):
+            found = True
+            undo.callback(setattr, module, "_forward_hooks", hooks)
+            module._forward_hooks = kept
+    return found
+
+
+def _from_a_library(hook: Any) -> bool:
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.partition(".")[0] in ("torch", "transformers", "accelerate", "peft")

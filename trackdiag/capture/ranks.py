@@ -21,7 +21,8 @@ import numpy as np
 import torch.distributed as dist
 
 from trackdiag.capture import private
-from trackdiag.capture.piece import ACTIVATIONS, AT_STEP, Piece
+from trackdiag.capture.piece import ACTIVATIONS, Piece
+from trackdiag.records import SIGNALS
 from trackdiag.reduce import partials
 
 WAIT_FOR_WATCHING_RANK = 60.0
@@ -156,5 +157,5 @@ def _add(piece: Piece, payload: bytes, rank: int, own_fingerprint: float | None)
 def _withhold_spread(piece: Piece, reasons: dict[str, str]) -> None:
     """Withhold the signals that are not whole without every rank."""
     for signal, reason in reasons.items():
-        if signal in piece.partials and signal != AT_STEP and (signal in ACTIVATIONS or piece.sharded):
+        if signal in piece.partials and signal in SIGNALS and (signal in ACTIVATIONS or piece.sharded):
             piece.withhold(signal, reason)

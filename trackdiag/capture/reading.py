@@ -30,7 +30,7 @@ class Reading:
         self._running: Pass | None = None
         self.has_gradients = False
 
-        holders = [t for t in tracks if t.alive]
+        holders = [t for t in tracks if t.active]
         self._held_at_all = set().union(*(t.held for t in holders))
         # Parameters that no optimizer holds (frozen, or forgotten) are reported with the first one's steps.
         self._leads = track is next((t for t in holders if t.followed), track)
@@ -61,7 +61,7 @@ class Reading:
             self.parameters = {}
             for signal in signals - set(ACTIVATIONS):
                 piece.withhold(signal, "FSDP1 and DeepSpeed stage 3 hold parameters in pieces that cannot be read")
-        piece.sharded = {name for name, p in self.parameters.items() if shards.is_sharded(p)}
+        piece.sharded = {name for name, p in self._layers.parameters.items() if shards.is_sharded(p)}
         selected = {name: p for name, p in self.parameters.items() if self._layers.selected(name)}
         if "param" in signals:
             with self._measuring("param"):
@@ -82,11 +82,11 @@ class Reading:
             self._withhold_passes("this optimizer's step was not expected, so the hooks were off during its passes")
             return
         with self._measuring("grad"):
-            window.read_gradients(self.piece, self.parameters)
+            window.read_gradients(self.piece, self.parameters, self.track.held)
         if private.in_backward():  # an optimizer that steps inside backward: the rest of the pass is yet to come
             self._running = window.backward.current()
         else:
-            self._read_activations(window, window.backward.passes_into(self.track.held))
+            self._read_activations(window, window.passes_of(self.track.held))
         if saliency:
             with self._measuring("saliency"):
                 window.read_saliency(self.piece)

@@ -40,8 +40,9 @@ class Sampler:
         self._on_sample, self._on_step = on_sample, on_step
         self.step = 0  # of the optimizer that is furthest on
         self._resumed_counts: list[int] = []
-        self._scales: ScaleHistory | None = None
-        self.use_scaler(scaler)
+        self._met = 0
+        self._trainable_at_first = {id(p) for p in layers.parameters.values() if p.requires_grad}
+        self.scales = ScaleHistory(scaler) if scaler is not None and scaler.is_enabled() else None
         self._skipping = False
         self._reading: Reading | None = None
         self._waiting: dict[Track, int] = {}  # whose sample is due, and since which step
@@ -54,8 +55,10 @@ class Sampler:
         self._arm()
         self._clock = Clock(layers, optimizers, self, notices)
 
-    def use_scaler(self, scaler: GradScaler | None) -> None:
-        self._scales = ScaleHistory(scaler) if scaler is not None and scaler.is_enabled() else None
+    @property
+    def abandoned(self) -> bool:
+        """Whether every optimizer that stepped the model is gone."""
+        return bool(self._clock.tracks) and not any(track.alive for track in self._clock.tracks)
 
     def close(self) -> None:
         self._closed = True
@@ -64,34 +67,49 @@ class Sampler:
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
-        if self._scales is not None:
-            self._scales.read()
-        counts = [track.count for track in self._clock.tracks if track.followed] or self._resumed_counts
-        return {"step": self.step, "counts": counts, "skipped": self._scales.skipped if self._scales else 0}
+        if self.scales is not None:
+            self.scales.read()
+        counts = [
+            track.count for track in self._clock.tracks if track.followed and not track.retired
+        ] or self._resumed_counts
+        return {"step": self.step, "counts": counts, "skipped": self.scales.skipped if self.scales else 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = self._last_sent = state["step"]
         self._resumed_counts = list(state["counts"])
         self._expect_until = self.step + _LOOK_FOR_OPTIMIZERS
-        if self._scales is not None:
-            self._scales.restart(state["skipped"])
+        if self.scales is not None:
+            self.scales.skipped = state["skipped"]
 
     def found(self, track: Track) -> None:
         if not track.followed:
             return
-        earlier = [other for other in self._clock.tracks if other.followed]
-        if len(earlier) < len(self._resumed_counts):
-            track.count = self._resumed_counts[len(earlier)]
+        if self._met < len(self._resumed_counts):
+            track.count = self._resumed_counts[self._met]
         else:
-            # One that takes over from another (a new phase of training) goes on with its count, so that no step
-            # number is used twice for a tensor. Two that share a layer from the first step on are peers.
-            for other in earlier:
-                if not other.held.isdisjoint(track.held) and (other.count > 1 or not other.alive):
-                    track.count = max(track.count, other.count)
-                    if other in self._waiting:
-                        self._waiting[track], track.hooked = self._waiting.pop(other), True
+            self._join(track)
+        self._met += 1
         track.wanted = is_due(track.count + 1, self._every)
         track.hooked |= bool(self._expect_until)
+
+    def _join(self, track: Track) -> None:
+        """Number the steps of an optimizer that is new, or back. No step number may be used twice for a tensor."""
+        others = [other for other in self._clock.tracks if other.followed and other is not track]
+        # Two that share a layer from the first step on are peers. Otherwise this is a new phase of training.
+        replaced = [o for o in others if not o.held.isdisjoint(track.held) and (o.count > 1 or not o.alive)]
+        for other in replaced:
+            track.count, other.retired = max(track.count, other.count), True
+            if other in self._waiting:
+                self._waiting[track], track.hooked = self._waiting.pop(other), True
+        track.retired = False
+        from_the_start = self.step <= 1 or (
+            self.step <= _LOOK_FOR_OPTIMIZERS and not track.held.isdisjoint(self._trainable_at_first)
+        )
+        if others and not replaced and not (from_the_start and any(other.alive for other in others)):
+            # It joins at the present: in the iteration of the step just taken, if that step's gradients are there.
+            held = set().union(*(other.held for other in others if other.active))
+            parameters = [p for p in self._layers.parameters.values() if id(p) in held]
+            track.count = self.step - any(p.requires_grad and p.grad is not None for p in parameters)
 
     def before_step(self, track: Track, optimizer: Optimizer, call: Call) -> Call | None:
         # A scaler lets a fused optimizer skip the step itself, so its hooks run all the same.
@@ -100,8 +118,11 @@ class Sampler:
         self._reading = None
         if self._skipping:
             return None
-        if self._scales is not None and (track.count >= self.step or track.wanted):
-            self._scales.observe()
+        if track.retired:
+            self._join(track)
+            track.wanted = is_due(track.count + 1, self._every)
+        if self.scales is not None and (track.count >= self.step or track.wanted):
+            self.scales.observe()
         return self._begin_reading(track, optimizer, call) if track.wanted else None
 
     def _begin_reading(self, track: Track, optimizer: Optimizer, call: Call) -> Call | None:
@@ -109,7 +130,7 @@ class Sampler:
             self._layers.refresh()
         track.held = held_by(optimizer)
         tracks = self._clock.tracks
-        piece = Piece(track.count + 1, tracks.index(track))
+        piece = Piece(track.count + 1, track.number)
         reading = self._reading = Reading(piece, track, tracks, self._layers, self._wanted, self._notices)
         self._note_scale(piece, optimizer)
         reading.before_step(optimizer)
@@ -136,9 +157,9 @@ class Sampler:
         fused_scale = getattr(optimizer, "grad_scale", None)
         if fused_scale is not None:
             piece.loss_scale = piece.scale_at_step = piece.scalars["global/loss_scale"] = float(fused_scale)
-        if self._scales is not None:
-            piece.loss_scale = piece.scalars["global/loss_scale"] = self._scales.read()
-            piece.scalars["global/skipped_steps"] = self._scales.skipped
+        if self.scales is not None:
+            piece.loss_scale = piece.scalars["global/loss_scale"] = self.scales.read()
+            piece.scalars["global/skipped_steps"] = self.scales.skipped
         elif fused_scale is None and stepped_by_scaler():
             piece.loss_scale = None
 
@@ -184,7 +205,7 @@ class Sampler:
         self._waiting = {
             other: since
             for other, since in self._waiting.items()
-            if other.alive and self.step - since < _WAIT_FOR_OPTIMIZER
+            if other.active and self.step - since < _WAIT_FOR_OPTIMIZER
         }
         track.hooked = track.wanted
         if track.wanted:
@@ -206,8 +227,10 @@ class Sampler:
         if self._window is None:
             self._layers.refresh()
             self._window = Window(self._layers, self._wanted, self._notices)
+            if self.scales is not None:
+                self._window.backward.may_skip = True
+                self._window.backward.on_begin.append(self.scales.begin)
         self._window.arm()
-        self._window.backward.may_skip = self._scales is not None
         return self._window
 
     def _disarm(self) -> None:
@@ -224,9 +247,8 @@ class Sampler:
             return
         else:
             self._gathering = Sample(piece.step, [piece], late=False)
-        tracks = self._clock.tracks
-        arrived = [tracks[piece.optimizer] for piece in self._gathering.pieces]
-        if self._covered([*arrived, *(track for track in tracks if not track.followed)]):
+        arrived = {piece.optimizer for piece in self._gathering.pieces}
+        if self._covered([track for track in self._clock.tracks if track.number in arrived or not track.followed]):
             self.send()
 
     def send(self) -> None:

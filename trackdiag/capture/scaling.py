@@ -12,6 +12,8 @@ from torch.amp import GradScaler
 
 from trackdiag.capture import private
 
+_SMALLEST_SCALE = 2.0**-149  # float32's, below which the scale is zero
+
 
 class ScaleHistory:
     """A skipped step calls no hook, so skips are counted from how far the scale fell between real steps."""
@@ -21,10 +23,16 @@ class ScaleHistory:
         self.skipped = 0
         self._expected = scaler.get_scale()
         self._states: list[Tensor] = []
+        self._begun = False
+
+    def begin(self) -> None:
+        """Call in each watched backward. The scaler's state may have been loaded since the watch began."""
+        if not self._begun:
+            self._begun, self._expected = True, self.scaler.get_scale()
 
     def observe(self) -> None:
         """Call at each real step. It does not wait for the device."""
-        state = private.scaler_state(self.scaler)
+        state, self._begun = private.scaler_state(self.scaler), True
         if state is not None:
             self._states.append(state)
 
@@ -34,14 +42,20 @@ class ScaleHistory:
         if not states:
             return self.scaler.get_scale()
         for scale, unchanged_for in torch.stack(states).tolist():
-            if 0 < scale < self._expected:
-                self.skipped += round(math.log(scale / self._expected, self.scaler.get_backoff_factor()))
+            self.skipped += self._skips_down_to(scale)
             grows = unchanged_for + 1 >= self.scaler.get_growth_interval()
             self._expected = scale * self.scaler.get_growth_factor() if grows else scale
         return scale
 
-    def restart(self, skipped: int) -> None:
-        self.skipped, self._expected, self._states = skipped, self.scaler.get_scale(), []
+    def skipped_in_a_row(self) -> int:
+        """Steps skipped since the latest real one. It waits for the device."""
+        self.read()
+        return self._skips_down_to(self.scaler.get_scale())
+
+    def _skips_down_to(self, scale: float) -> int:
+        if not self._begun or scale >= self._expected:
+            return 0
+        return round(math.log(max(scale, _SMALLEST_SCALE) / self._expected, self.scaler.get_backoff_factor()))
 
 
 def stepped_by_scaler() -> bool:

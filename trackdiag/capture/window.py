@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from trackdiag import isolation
 from trackdiag.capture import private, shards
 from trackdiag.capture.activations import Activations
-from trackdiag.capture.backward import Backward, Pass
+from trackdiag.capture.backward import MOST_PASSES, Backward, Pass
 from trackdiag.capture.layers import Layers, parent, unwrap
 from trackdiag.capture.model_calls import ModelCalls
-from trackdiag.capture.piece import ACTIVATIONS, AT_STEP, Piece
+from trackdiag.capture.piece import ACTIVATIONS, ALONGSIDE, AT_STEP, Piece
 from trackdiag.notices import InputError, Notices
 from trackdiag.reduce import Partial, reduce
 
@@ -80,7 +80,7 @@ class Window:
         others = {name: g for name, g in gradients.items() if name not in binned}
         return reduce_named(binned, self._wanted.histograms) | reduce_named(others, False)
 
-    def read_gradients(self, piece: Piece, parameters: dict[str, nn.Parameter]) -> None:
+    def read_gradients(self, piece: Piece, parameters: dict[str, nn.Parameter], held: set[int]) -> None:
         """Call just before the optimizer uses them."""
         if "grad" not in self._wanted.signals:
             return
@@ -89,7 +89,10 @@ class Window:
             piece.withhold("grad", failure)
             return
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        kept = {} if private.in_backward() else self.backward.gradients  # in backward, nothing has clipped yet
+        passes = self.passes_of(held)
+        kept = (
+            self.backward.gradients if passes and not private.in_backward() else {}
+        )  # in backward, nothing has clipped
         early = {name: kept[id(parameters[name])] for name in gradients if id(parameters[name]) in kept}
         unseen = {name: g for name, g in gradients.items() if name not in early}
         # Watched all along and never reached by a backward: set by hand, or left over, and whole as it is.
@@ -100,7 +103,18 @@ class Window:
             return
         piece.partials["grad"] = early | self._reduce_gradients(whole)
         # Always read again: clipping through `.data` leaves no sign that anything changed.
-        piece.partials[AT_STEP] = piece.partials["grad"] | reduce_named({n: gradients[n] for n in early}, False)
+        # Of its own parameters only, since a scaler unscales no others.
+        own = {name: partial for name, partial in piece.partials["grad"].items() if id(parameters[name]) in held}
+        piece.partials[AT_STEP] = own | reduce_named({name: gradients[name] for name in early if name in own}, False)
+        piece.partials[ALONGSIDE] = {n: g for one in passes for n, g in one.gradients.items() if n not in parameters}
+        if not early and piece.loss_scale is not None:
+            piece.loss_scale = piece.scale_at_step
+
+    def passes_of(self, held: set[int]) -> list[Pass]:
+        """The passes that made the gradients which an optimizer is about to use."""
+        if self.backward.combined_by_hand(p for p in self._layers.parameters.values() if id(p) in held):
+            return []
+        return self.backward.passes_into(held)
 
     def read_activations(self, piece: Piece, passes: list[Pass], owns: Callable[[str], bool]) -> None:
         """`owns` says whether a module belongs to this optimizer's step."""
@@ -108,40 +122,47 @@ class Window:
         if not signals or not any(map(self._layers.selected, self._layers.modules)):
             return
         if activations is None or not passes:
-            reason = "no backward() into this step's gradients was seen, so no forward pass is known to be its own"
+            reason = "this step's gradients were not left by backward(), so no forward pass is known to be its own"
             piece.withheld.update(dict.fromkeys(signals, reason))
             return
+        if any(not backward.reached.isdisjoint(self.backward.incomplete) for backward in passes):
+            piece.withheld.update(dict.fromkeys(signals, f"the step had more than {MOST_PASSES} backward passes"))
+            return
+        calls, doubtful = activations.calls_in(passes)
         reason = next((why for name, why in activations.failed.items() if not name or owns(name)), "")
-        pools = activations.pooled((call for call in activations.calls_in(passes) if owns(call.name)), passes)
+        if not reason and any(map(owns, doubtful)):
+            reason = (
+                f"{min(filter(owns, doubtful))} gets no gradient, and also ran in a pass that was not trained on. "
+                "Evaluate under torch.no_grad(), or call the model itself"
+            )
+        pools = activations.pooled((call for call in calls if owns(call.name)), passes)
+        seen = {call.name for call in calls} | doubtful | activations.failed.keys()
         activations.failed = {name: why for name, why in activations.failed.items() if name and not owns(name)}
-        if self._hidden_code(activations.seen, passes):
+        if self._hidden_code(seen, passes):
             replayed = self._model_calls.replay(passes, signals, self._wanted.histograms) if self._wanted.replay else {}
             if any(replayed.values()):
                 pools = {signal: {n: p for n, p in pool.items() if owns(n)} for signal, pool in replayed.items()}
                 piece.estimated.update(dict.fromkeys(signals, _REPLAYED))
             else:
                 reason = _COMPILED
-        elif not activations.seen:
-            reason = "no submodule of the model was called in this step (torch.nn.DataParallel calls copies of them)"
+        elif not seen and any(not _never_called(self._layers, name) for name in self._layers.modules if owns(name)):
+            reason = "no watched submodule was called in this step (torch.nn.DataParallel calls copies of them)"
         piece.partials.update(pools)
         if reason:
             piece.withheld.update(dict.fromkeys(signals, reason))
 
     def _hidden_code(self, seen: set[str], passes: list[Pass]) -> bool:
-        """Whether a layer was trained but never seen to run, in a process that has compiled code."""
-        modules = self._layers.modules
-        if not (private.anything_compiled() or any(private.is_scripted(module) for module in modules.values())):
+        """Whether a layer ran where we could not see it: inside a compiled module, or trained while any code is."""
+        layers = self._layers
+        if not (private.anything_compiled() or any(map(private.is_opaque, layers.modules.values()))):
             return False
         reached = set().union(*(backward.reached for backward in passes))
-        trained = {parent(name) for name, parameter in self._layers.parameters.items() if id(parameter) in reached}
-
-        def never_called(name: str) -> bool:
-            above = unwrap(modules.get(parent(name), self._layers.root))
-            return isinstance(above, nn.MultiheadAttention) or isinstance(
-                modules[name], nn.ParameterList | nn.ParameterDict
-            )
-
-        return any(name in modules and name not in seen and not never_called(name) for name in trained)
+        trained = {parent(name) for name, parameter in layers.parameters.items() if id(parameter) in reached}
+        opaque = {name for name in seen if name and private.is_opaque(layers.modules[name])}
+        return any(
+            (name in trained or parent(name) in opaque) and name not in seen and not _never_called(layers, name)
+            for name in layers.modules
+        )
 
     def read_saliency(self, piece: Piece) -> None:
         try:
@@ -156,11 +177,24 @@ class Window:
             )
         else:
             piece.attributions["saliency"] = scores
+            if self._model_calls.skipped_hooks:
+                piece.estimated["saliency"] = "the model's own forward hooks were not run, lest they affect training"
 
     def stepped(self, held: set[int]) -> None:
         self.backward.stepped(held)
         if not self.backward.passes:
             self._model_calls.close()
+
+
+def _never_called(layers: Layers, name: str) -> bool:
+    """Whether no activation is to be expected of a module."""
+    above = unwrap(layers.modules.get(parent(name), layers.root))
+    holders = nn.ParameterList | nn.ParameterDict | nn.ModuleList | nn.ModuleDict
+    return (
+        not layers.selected(name)
+        or isinstance(above, nn.MultiheadAttention)
+        or isinstance(layers.modules[name], holders)
+    )
 
 
 def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:

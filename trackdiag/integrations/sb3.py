@@ -9,6 +9,7 @@ import numpy as np
 
 from trackdiag.integrations.watcher import Watcher
 from trackdiag.notices import require
+from trackdiag.records import TRANSITIONS
 
 require("stable_baselines3", "sb3")
 from stable_baselines3.common.callbacks import BaseCallback  # noqa: E402
@@ -41,7 +42,7 @@ class TrackdiagCallback(Watcher, BaseCallback):
             values["policy/entropy"] = -values.pop("train/entropy_loss")
         if self.model.ep_info_buffer:
             values["episode/return"] = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
-        self._log({**values, "transitions": self.model.num_timesteps})
+        self._log({**values, TRANSITIONS: self.model.num_timesteps})
 
     def _on_step(self) -> bool:
         return True

@@ -18,8 +18,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from trackdiag.notices import InputError
-from trackdiag.records import BINS, SIGNALS, FeatureScores, Finding, Report, Series, StatsTable
+from trackdiag.notices import InputError, near
+from trackdiag.records import BINS, SIGNALS, STATISTICS, FeatureScores, Finding, Report, Series, StatsTable
 from trackdiag.sinks import record_format
 from trackdiag.sinks.record_format import FILE_NAME, unpack_counts, unpack_floats
 
@@ -92,11 +92,24 @@ class History:
         return {self._name(id_)[1]: self._series("logged", id_) for id_ in ids}
 
     def series(self, key: str) -> Series:
-        """One scalar through training, whether measured or logged."""
+        """One scalar through training, by its key in the glossary or as `<signal>_<statistic>/<name>`."""
         for (id_,) in self._query("SELECT id FROM names WHERE kind = 'scalar' AND name = ?", key):
             logged = self._series("logged", id_)
             return logged if len(logged.steps) else self._series("scalars", id_)
-        raise KeyError(key)
+        section, _, name = key.partition("/")
+        signal, _, statistic = section.rpartition("_")
+        if section == "update_ratio":
+            updates, sizes = self.series(f"update_rms/{name}"), self.series(f"param_rms/{name}")
+            steps, i, j = np.intersect1d(updates.steps, sizes.steps[sizes.values != 0], return_indices=True)
+            return Series(steps, updates.values[i] / sizes.values[sizes.values != 0][j])
+        if signal in SIGNALS and statistic == "rms":
+            mean, std = self.series(f"{signal}_mean/{name}"), self.series(f"{signal}_std/{name}")
+            return Series(mean.steps, np.hypot(mean.values, std.values))
+        if signal in SIGNALS and statistic in STATISTICS:
+            for (id_,) in self._query("SELECT id FROM names WHERE kind = ? AND name = ?", signal, name):
+                return self._series("stats", id_, statistic)
+        known = [name for (name,) in self._query("SELECT name FROM names WHERE kind = 'scalar'")]
+        raise KeyError(f"the record has no {key!r}. The nearest keys are: {near(key, known)}")
 
     def attribution_steps(self) -> dict[str, list[int]]:
         """The steps at which each attribution was measured."""
@@ -110,8 +123,8 @@ class History:
         sql = "SELECT step FROM reports AS r WHERE EXISTS (SELECT 1 FROM stats WHERE step = r.step) ORDER BY step"
         return [step for (step,) in self._query(sql)]
 
-    def _series(self, table: str, id_: int) -> Series:
-        rows = self._query(f"SELECT step, value FROM {table} WHERE name = ? ORDER BY step", id_)
+    def _series(self, table: str, id_: int, column: str = "value") -> Series:
+        rows = self._query(f"SELECT step, {column} FROM {table} WHERE name = ? ORDER BY step", id_)
         columns = np.array(rows, dtype=np.float64).reshape(-1, 2)
         return Series(columns[:, 0].astype(np.int64), columns[:, 1])
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trackdiag.notices import Notices
-from trackdiag.records import Report
+from trackdiag.records import Report, StatsTable
 from trackdiag.sinks.keys import Keys
 from trackdiag.sinks.wandb_outbox import Outbox, is_open, outbox_of
 
@@ -30,7 +30,7 @@ class WandbSink:
         self._media_are_current = True
         self._next_media = first_media
 
-    def attach(self) -> None:
+    def attach(self, step: int) -> None:
         """Find the run. Call on the training thread, so that a `finish` that follows at once already waits for us."""
         run = self._run if self._run is not None else getattr(sys.modules.get("wandb"), "run", None)
         if run is None or (self._outbox is not None and self._outbox.run is run and not self._outbox.closed):
@@ -42,21 +42,21 @@ class WandbSink:
         self._detach()
         outbox = outbox_of(run)
         outbox.live |= self._commit
-        name = self._name
-        if name in outbox.models:
-            name = next(n for i in itertools.count(2) if (n := f"{name or 'model'}{i}") not in outbox.models)
+        names = itertools.chain([self._name], (f"{self._name or 'model'}{i}" for i in itertools.count(2)))
+        name = next(name for name in names if outbox.models.get(name, -1) < max(step, 1))
+        if name != self._name:
             self._notices.once(
                 "name",
-                f"another watch sends to this W&B run, so this one's keys have '{name}.' in them. name= sets that",
+                f"another watch has these steps in this W&B run, so this one's keys have '{name}.'. name= sets that",
             )
-        outbox.models.append(name)
+        outbox.models[name] = math.inf
         outbox.before_finish.append(self._before_finish)
         self._keys, self._outbox = Keys(self._notices, name), outbox
 
     def _detach(self) -> None:
         outbox, self._outbox = self._outbox, None
         if outbox is not None and not outbox.closed:
-            outbox.models.remove(self._keys.model)
+            outbox.models[self._keys.model] = self._latest.step
             outbox.before_finish.remove(self._before_finish)
 
     def log(self, report: Report) -> None:
@@ -68,13 +68,7 @@ class WandbSink:
             return
         tensors = sum(map(len, report.tensors.values()))
         outbox.put_sample(report.step, functools.partial(row_of, report, self._keys), tensors)
-        latest = self._latest
-        self._latest = dataclasses.replace(
-            latest,
-            step=max(report.step, latest.step),
-            tensors=report.tensors or latest.tensors,
-            attributions={**latest.attributions, **report.attributions},
-        )
+        self._latest = _brought_up_to_date(self._latest, report)
         self._media_are_current = False
         # Each table is a file and an artifact. Doubling the gap keeps a run of any length under W&B's file limit.
         if report.step >= self._next_media:
@@ -95,11 +89,23 @@ class WandbSink:
     def wait(self) -> None:
         if self._outbox is not None:
             self._outbox.wait()
+            if self._notices.strict and self._outbox.error is not None:
+                error, self._outbox.error = self._outbox.error, None
+                raise error
 
     def close(self) -> None:
         self._send_media()
         self.wait()
         self._detach()
+
+
+def _brought_up_to_date(latest: Report, report: Report) -> Report:
+    """The newest of everything: probes, and optimizers of different pace, each report only their own part."""
+    tensors = dict(latest.tensors)
+    for signal, table in report.tensors.items():
+        earlier = tensors.get(signal, table)
+        tensors[signal] = table if earlier.names == table.names else StatsTable.joined([earlier, table])
+    return Report(max(report.step, latest.step), {}, tensors, {**latest.attributions, **report.attributions})
 
 
 def row_of(report: Report, keys: Keys) -> dict[str, Any]:

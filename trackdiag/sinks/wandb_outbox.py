@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from trackdiag.notices import Notices
+from trackdiag.records import TRANSITIONS
 from trackdiag.sinks.keys import STEP
 
 Row = Callable[[], dict[str, Any]]  # built only when it leaves, so a thinned one costs nothing
@@ -47,7 +48,8 @@ class Outbox:
         self.run = run
         self.live = False
         self.closed = False
-        self.models: list[str] = []  # the names under which open monitors send here
+        self.models: dict[str, float] = {}  # the last step sent under each name, or inf while its monitor is open
+        self.error: Exception | None = None  # for a strict monitor to raise
         self.before_finish: list[Callable[[], None]] = []
         self.notices = Notices()
         self._samples: dict[int, list[Row]] = {}
@@ -177,7 +179,11 @@ class Outbox:
                     self._used_row = self.run.step  # read after, in case the user's commit came between
             except Exception as error:
                 if not self.closed:
-                    self.notices.fault("sending to W&B", error)
+                    self._fail("sending to W&B", error)
+
+    def _fail(self, what: str, error: Exception) -> None:
+        self.error = self.error or error
+        self.notices.fault(what, error)
 
     def _send(self, commit: bool) -> None:
         with self._changed:
@@ -190,11 +196,14 @@ class Outbox:
             row: dict[str, Any] = self._logged.pop(step) if step == logged and (commit or self._user_keys) else {}
             if not self.live:
                 row = {key: value for key, value in row.items() if key not in self._user_keys}
+        axes = dict.fromkeys(row.keys() - {TRANSITIONS}, TRANSITIONS) if TRANSITIONS in row else {}
+        # The user may yet log one of these keys, on rows that have no step of ours to draw it against.
+        maybe_theirs = set() if commit else set(row)
         for build in builders:
             try:
                 row |= build()
             except Exception as error:
-                self.notices.fault("preparing a row for W&B", error)
+                self._fail("preparing a row for W&B", error)
         if not row:
             return
         if self._used_row is not None and commit and self.run.step == self._used_row:
@@ -202,10 +211,10 @@ class Outbox:
         if commit:
             self._used_row = None
         # One by one, because W&B picks at random between our glob and a trainer's "*".
-        for key in row.keys() - self._defined:
+        for key in row.keys() - self._defined - maybe_theirs:
             self._defined.add(key)
             if isinstance(row[key], int | float) or "_hist/" in key:
-                self.run.define_metric(key, step_metric=STEP, step_sync=False)
+                self.run.define_metric(key, step_metric=axes.get(key, STEP), step_sync=False)
         self.run.log({**row, STEP: step}, commit=commit)
 
     def _finish(self) -> None:

@@ -17,8 +17,10 @@ from trackdiag.capture.layers import Layers
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.sinks.history import load
+from trackdiag.sinks.tensorboard import TensorBoardSink
 from trackdiag.sinks.wandb_checkpoints import log_checkpoint
 from trackdiag.training import config, console, multirun, ranks, resume, signals
+from trackdiag.training.experiment import run_folder
 from trackdiag.training.task import Task
 from trackdiag.views import tables
 from trackdiag.watching import checked_signals
@@ -49,6 +51,8 @@ class Job:
             "scaler": self._scaler,
             "probes": self.task.probes(),
         }
+        if cfg.tensorboard:
+            self.watch_options["sinks"] = [TensorBoardSink(run_folder(cfg) / "tensorboard")]
         try:
             checked_signals(self.watch_options["signals"])
             Layers(self.model, self.watch_options["include"], self.watch_options["exclude"])

@@ -10,7 +10,7 @@ from trackdiag.notices import InputError
 from trackdiag.training import config
 
 # Everything else decides what the weights and the optimizer's state mean.
-_MAY_CHANGE = ("steps", "resume", "device", "evaluate_every", "clip_grad_norm", "optimizer.lr")
+_MAY_CHANGE = ("steps", "resume", "device", "evaluate_every", "tensorboard", "clip_grad_norm", "optimizer.lr")
 _MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
 
 

@@ -91,6 +91,7 @@ class Config:
     precision: Precision
     clip_grad_norm: float | None
     evaluate_every: int
+    tensorboard: bool
     resume: str | None
     norm: Norm
     schedule: Schedule

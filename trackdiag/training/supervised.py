@@ -82,12 +82,9 @@ class Supervised(Task):
     def evaluate(self) -> Mapping[str, float]:
         if self._val is None:
             return {}
-        batches: Any = self._val
-        if _is_indexed(self._val):
-            everything = range(len(self._val))
-            batches = (
-                _take(self._val, list(everything[i : i + _EVALUATION_BATCH])) for i in everything[::_EVALUATION_BATCH]
-            )
+        val: Any = self._val
+        rows = list(range(len(val))) if _is_indexed(val) else []
+        batches = (_take(val, rows[i : i + _EVALUATION_BATCH]) for i in rows[::_EVALUATION_BATCH]) if rows else val
         loss = examples = right = labels = 0.0
         for inputs, targets in map(self._on_device, batches):
             outputs = _call(unwrap(self.model), inputs)
@@ -99,6 +96,12 @@ class Supervised(Task):
         if labels:
             self.metric, self.higher_is_better = "val/accuracy", True
         return {"val/loss": loss / max(examples, 1), **({"val/accuracy": right / labels} if labels else {})}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self.metric, "higher_is_better": self.higher_is_better}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.metric, self.higher_is_better = state["metric"], state["higher_is_better"]
 
 
 def _call(model: nn.Module, inputs: Any) -> Any:

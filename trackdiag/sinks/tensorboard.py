@@ -1,0 +1,44 @@
+"""The scalars and histograms that W&B gets, as TensorBoard events."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trackdiag.notices import Notices, require
+from trackdiag.records import TRANSITIONS, Report
+from trackdiag.sinks.keys import Keys
+
+
+class TensorBoardSink:
+    """`watch(model, sinks=[TensorBoardSink("runs/one")])`. It needs the `tensorboard` extra."""
+
+    def __init__(self, dir: str | os.PathLike[str]) -> None:
+        require("tensorboard", "tensorboard")
+        self._dir, self._keys = Path(dir).expanduser(), Keys(Notices())
+        self._writer: Any = None  # opened at the first report, so that only rank 0 writes
+
+    def log(self, report: Report) -> None:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._dir))
+        step = report.step if report.sampled else int(report.scalars.get(TRANSITIONS, report.step))
+        for key, value in self._keys.scalars(report).items():
+            self._writer.add_scalar(key, value, step)
+        for key, counts, edges in self._keys.histograms(report):
+            middles = np.add(edges[1:], edges[:-1]) / 2
+            sums = np.dot(counts, middles), np.dot(counts, middles**2)
+            # TensorBoard takes each bucket's upper limit, so an empty first bucket gives the lowest edge.
+            self._writer.add_histogram_raw(key, edges[0], edges[-1], sum(counts), *sums, edges, [0, *counts], step)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

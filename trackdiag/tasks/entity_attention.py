@@ -1,0 +1,62 @@
+"""Attention over a padded set of entities, after Unity's ML-Agents, with its normalisation as settings."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from trackdiag.tasks.transformer import make_norm
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.value, self.out = (nn.Linear(width, width) for _ in range(3))
+        self.key = nn.Linear(width, width, bias=False)  # softmax would cancel a bias
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        q, k, v = (f(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        # Each entity may see itself, so that a row of nothing but padding gives no NaN.
+        visible = real[:, None, None, :] | torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
+        return self.out(nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
+
+
+class EntityNetwork(nn.Module):
+    """`placement="post"` is the original: u = norm1(embed([self; entity])), h = norm2(u + attention(u)).
+
+    "pre" is h = u + attention(norm1(u)). `encoder` puts a norm before or after each activation of the dense layers.
+    """
+
+    def __init__(
+        self,
+        own_size: int,
+        entity_size: int,
+        outputs: int,
+        width: int = 32,
+        placement: str = "post",
+        kind: str = "layer",
+        affine: bool = True,
+        encoder: str = "none",
+    ) -> None:
+        super().__init__()
+        self.placement = placement
+        self.embed = nn.Sequential(nn.Linear(own_size + entity_size, width), nn.SiLU())
+        self.norm1 = make_norm(width, kind, affine) if placement != "none" else None
+        self.attention = SelfAttention(width, heads=4)
+        self.norm2 = make_norm(width, kind, affine) if placement == "post" else None
+        layers: list[nn.Module] = []
+        for inputs in (width + own_size, width):
+            layers += [nn.Linear(inputs, width), nn.SiLU()]
+            if encoder != "none":
+                layers.insert(len(layers) - (encoder == "before"), make_norm(width, kind, affine))
+        self.encoder = nn.Sequential(*layers)
+        self.head = nn.Linear(width, outputs)
+
+    def forward(self, own: Tensor, entities: Tensor, real: Tensor) -> Tensor:
+        u = self.embed(torch.cat([own[:, None].expand(-1, entities.shape[1], -1), entities], -1))
+        normed = u if self.norm1 is None else self.norm1(u)
+        attended = self.attention(normed, real)
+        h = u + attended if self.norm2 is None else self.norm2(normed + attended)
+        pooled = (h * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
+        return self.head(self.encoder(torch.cat([pooled, own], -1)))  # with no entities, it still sees itself
