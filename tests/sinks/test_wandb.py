@@ -169,13 +169,13 @@ def test_a_large_model_sends_a_subset_and_says_so_once(run, monkeypatch):
 
 
 def test_samples_reach_a_run_that_is_left_to_end_at_exit(tmp_path):
-    python(
+    done = python(
         "-c",
         "import trackdiag, wandb; from tests.support.toy import *\n"
         "model = mlp(); trackdiag.watch(model); wandb.init(mode='offline'); train(model, 8)",
     )
     (logged,) = offline_runs(tmp_path)
-    assert list(logged.series("global/grad_norm")) == [1, 2, 4, 8] and logged.table("tables/layers")
+    assert list(logged.series("global/grad_norm")) == [1, 2, 4, 8] and logged.table("tables/layers"), done.stderr
 
 
 def test_watches_in_sequence_do_not_write_the_same_steps_twice(run):

@@ -56,7 +56,9 @@ def trackdiag_train(*overrides):
 
 
 def environment(**more):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **more}
+    # Without this process's W&B service, which would keep the child's run open after it exits.
+    own = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    return {**own, "PYTHONPATH": str(ROOT), **more}
 
 
 def python(*arguments, check=True, timeout=240, **variables):

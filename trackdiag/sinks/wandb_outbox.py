@@ -230,9 +230,6 @@ class Outbox:
                 self._changed.notify_all()
             if waiting > 1:
                 self._tell_if_user_never_logs()
-            if self.wait(GIVE_UP_AFTER):
-                # A round trip, because at exit W&B drops the rows that its service has not taken in yet.
-                self.put_job(lambda run: run.settings.mode == "shared" or run.step)
             if not self.wait(GIVE_UP_AFTER):
                 self.notices.once(
                     "behind",
