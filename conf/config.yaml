@@ -5,6 +5,7 @@ defaults:
   - _self_
   - optimizer: adamw
   - task: digits
+  - sweep: null # layer_norm, entity_norm
   - override hydra/job_logging: stdout
 
 seed: 0
@@ -47,3 +48,9 @@ wandb:
   group: null
   name: null
   tags: []
+
+hydra:
+  callbacks:
+    compare: # after a --multirun
+      _target_: trackdiag.training.sweeps.Compare
+      summary_run: false

@@ -37,3 +37,12 @@ def run(tmp_path):
     run = wandb.init(mode="offline", dir=tmp_path, settings=wandb.Settings(console="off"))
     yield run
     run.finish()
+
+
+@pytest.fixture
+def stand_in():
+    from tests.support.stand_in import StandIn
+
+    server = StandIn()
+    yield server
+    server.close()

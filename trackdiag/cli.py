@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import trackdiag
-from trackdiag.notices import InputError, say
+from trackdiag.notices import InputError, printable, say
 
 
 def train(cfg: Any) -> float:
@@ -21,11 +22,42 @@ def train(cfg: Any) -> float:
     return job.summarise()
 
 
+def _report(options: argparse.Namespace) -> None:
+    from trackdiag.sinks.report import find_runs, write_page
+    from trackdiag.views.comparison import Comparison
+    from trackdiag.views.terminal import print_comparison
+
+    runs = find_runs(options.dirs)
+    given = Path(options.dirs[0]).expanduser()
+    folder = Path() if len(options.dirs) > 1 else given if given.is_dir() else given.parent
+    default = folder / ("report.html" if len(runs) == 1 else "comparison.html")
+    page = write_page(runs, Path(options.output).expanduser() if options.output else default)
+    if len(runs) > 1:
+        print_comparison(Comparison(runs))
+    print(printable(page.absolute()))
+
+
+def _dashboard(options: argparse.Namespace) -> None:
+    from trackdiag.sinks.wandb_workspace import build_workspace
+
+    print(build_workspace(options.project, options.metric))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="trackdiag", description=trackdiag.__doc__)
     parser.add_argument("--version", action="version", version=trackdiag.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("train", help="train with diagnostics; takes Hydra's overrides and flags")
+
+    report = commands.add_parser("report", help="write one HTML page for a run, or one that compares several")
+    report.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
+    report.add_argument("-o", "--output", metavar="FILE", help="by default report.html, or comparison.html, in DIR")
+    report.set_defaults(command=_report)
+
+    dashboard = commands.add_parser("dashboard", help="build a W&B workspace")
+    dashboard.add_argument("project", metavar="ENTITY/PROJECT")
+    dashboard.add_argument("--metric", default="val/accuracy", help="to compare a sweep on (default: %(default)s)")
+    dashboard.set_defaults(command=_dashboard)
     return parser
 
 

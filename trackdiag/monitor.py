@@ -282,6 +282,8 @@ class Monitor:
             say(f"recording to {self._dir}; `trackdiag report` on that folder shows the charts")
         self._record = RecordSink(self._dir)
         self._sinks.insert(0, self._record)
+        if self._wandb is not None:
+            self._wandb.read_record = self._record.read
 
     def _writable_record(self) -> RecordSink | None:
         if not self._described and self._ranks.rank == 0:

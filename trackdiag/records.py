@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -282,3 +283,34 @@ class Series:
 
     steps: np.ndarray
     values: np.ndarray
+
+
+class Record(Protocol):
+    """A stored run, as charts and rules read it. `History` is one."""
+
+    steps: tuple[int, ...]
+    meta: dict[str, Any]
+    checkpoints: dict[int, str]
+    findings: list[Finding]
+
+    @property
+    def logged(self) -> Mapping[str, Series]: ...
+    def series(self, key: str) -> Series: ...
+    def sample_steps(self) -> list[int]: ...
+    def attribution_steps(self) -> dict[str, list[int]]: ...
+    def report(self, step: int, histograms: bool = True) -> Report: ...
+    def attributions(self, step: int) -> dict[str, FeatureScores]: ...
+
+
+def loss_key(keys: Iterable[str]) -> str | None:
+    """Which of the logged keys is the training loss.
+
+    >>> loss_key(["val/loss", "kl_loss", "train/loss"]), loss_key(["val_loss", "accuracy"])
+    ('train/loss', None)
+    """
+    losses = [
+        key for key in keys if "loss" in key.lower() and not re.search(r"(?i)(^|[^a-z])(val|eval|test)|scale", key)
+    ]
+    return min(
+        losses, key=lambda key: re.fullmatch(r"(?i)(train(ing)?[/_ .])?loss([/_ .]train)?", key) is None, default=None
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,3 +35,15 @@ def read(folder: Path) -> dict[str, Any]:
 def update(folder: Path, **fields: Any) -> None:
     text = json.dumps({**read(folder), "format_version": FORMAT_VERSION, **fields}, indent=1)
     write_atomically(folder / FILE_NAME, lambda stream: stream.write(text.encode()))
+
+
+def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config's values by their override names.
+
+    >>> flat({"norm": {"kind": "rms"}, "seed": 0})
+    {'norm.kind': 'rms', 'seed': 0}
+    """
+    values: dict[str, Any] = {}
+    for key, value in config.items():
+        values |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return values

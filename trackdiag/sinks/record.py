@@ -18,6 +18,7 @@ import filelock
 from trackdiag.notices import InputError, warn
 from trackdiag.records import Report
 from trackdiag.sinks import record_format
+from trackdiag.sinks.history import History, load
 from trackdiag.sinks.record_format import FILE_NAME, pack_counts, pack_floats
 
 _BUSY_SECONDS = 60.0
@@ -147,10 +148,15 @@ class RecordSink:
             with self._whole_or_not_at_all():
                 self._connection.commit()
 
+    def read(self) -> History:
+        self.flush()
+        return load(self.path)
+
     def close(self) -> None:
         try:
             self.flush()
         finally:
             if self._connection is not None:
                 self._connection.close()
+                self._connection = None
             self._lock.release()

@@ -7,13 +7,13 @@ import itertools
 import math
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from trackdiag.notices import Notices
-from trackdiag.records import Report, StatsTable
+from trackdiag.records import Record, Report
 from trackdiag.sinks.keys import Keys
 from trackdiag.sinks.wandb_outbox import Outbox, is_open, outbox_of
+from trackdiag.views.tables import brought_up_to_date
 
 
 class WandbSink:
@@ -23,11 +23,12 @@ class WandbSink:
         """`run=None` is whichever run is active. `flush` makes the monitor hand over all that it holds."""
         self._run, self._commit, self._name = run, commit, name
         self._notices, self._flush = notices, flush
-        self.record: Path | None = None  # charts over time are drawn from it
+        self.read_record: Callable[[], Record | None] = lambda: None  # charts over time are drawn from it
         self._outbox: Outbox | None = None
         self._keys = Keys(notices)
         self._latest = Report(0)
-        self._media_are_current = True
+        self._tables_are_of: Report | None = None
+        self._finished = False
         self._next_media = first_media
 
     def attach(self, step: int) -> None:
@@ -51,7 +52,7 @@ class WandbSink:
             )
         outbox.models[name] = math.inf
         outbox.before_finish.append(self._before_finish)
-        self._keys, self._outbox = Keys(self._notices, name), outbox
+        self._keys, self._outbox, self._finished = Keys(self._notices, name), outbox, False
 
     def _detach(self) -> None:
         outbox, self._outbox = self._outbox, None
@@ -68,23 +69,29 @@ class WandbSink:
             return
         tensors = sum(map(len, report.tensors.values()))
         outbox.put_sample(report.step, functools.partial(row_of, report, self._keys), tensors)
-        self._latest = _brought_up_to_date(self._latest, report)
-        self._media_are_current = False
+        self._latest = brought_up_to_date(self._latest, report)
         # Each table is a file and an artifact. Doubling the gap keeps a run of any length under W&B's file limit.
         if report.step >= self._next_media:
             self._next_media = 2 * report.step
-            self._send_media()
+            self._send_media(final=False)
 
-    def _send_media(self) -> None:
-        from trackdiag.sinks.wandb_media import media_of
+    def _send_media(self, final: bool) -> None:
+        outbox, latest, keys = self._outbox, self._latest, self._keys
+        if outbox is None or outbox.closed or self._finished or not (latest.tensors or latest.attributions):
+            return
+        from trackdiag.sinks.wandb_media import charts_of, tables_of
 
-        if self._outbox is not None and not self._outbox.closed and not self._media_are_current:
-            self._media_are_current = True
-            self._outbox.put_sample(self._latest.step, functools.partial(media_of, self._latest, self._keys))
+        self._finished = final
+        if self._tables_are_of is not latest:
+            self._tables_are_of = latest
+            outbox.put_sample(latest.step, functools.partial(tables_of, latest, keys))
+        # Offline they would be pictures, which are too slow to draw while training goes on.
+        if (final or not outbox.run.offline) and (record := self.read_record()) is not None:
+            outbox.put_sample(latest.step, functools.partial(charts_of, record, keys, outbox.run, pictures=final))
 
     def _before_finish(self) -> None:
         self._flush()
-        self._send_media()
+        self._send_media(final=True)
 
     def wait(self) -> None:
         if self._outbox is not None:
@@ -94,18 +101,9 @@ class WandbSink:
                 raise error
 
     def close(self) -> None:
-        self._send_media()
+        self._send_media(final=True)
         self.wait()
         self._detach()
-
-
-def _brought_up_to_date(latest: Report, report: Report) -> Report:
-    """The newest of everything: probes, and optimizers of different pace, each report only their own part."""
-    tensors = dict(latest.tensors)
-    for signal, table in report.tensors.items():
-        earlier = tensors.get(signal, table)
-        tensors[signal] = table if earlier.names == table.names else StatsTable.joined([earlier, table])
-    return Report(max(report.step, latest.step), {}, tensors, {**latest.attributions, **report.attributions})
 
 
 def row_of(report: Report, keys: Keys) -> dict[str, Any]:

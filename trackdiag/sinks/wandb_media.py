@@ -1,19 +1,23 @@
-"""Tables, and custom charts on W&B's built-in presets, which draw with no set-up."""
+"""Tables, custom charts and pictures for W&B."""
 
 from __future__ import annotations
 
 import hashlib
+import io
 import re
 from typing import Any
 
+import PIL.Image
 import wandb
 
-from trackdiag.records import Report
+from trackdiag.records import Record, Report
 from trackdiag.sinks.keys import Keys
-from trackdiag.views import tables
+from trackdiag.views import specs, tables
+from trackdiag.views.charts import RunCharts
 
 MOST_ROWS = 10_000  # W&B cuts a table there without a word
 MOST_BARS = 30
+MOST_ATTRIBUTIONS, MOST_CHARTS = 6, 32  # with at most 20 rounds of them, a run stays under 1,000 files
 
 
 def media_key(keys: Keys, section: str, name: str) -> str:
@@ -27,7 +31,8 @@ def table_of(rows: list[dict[str, Any]]) -> wandb.Table:
     return wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
 
 
-def media_of(report: Report, keys: Keys) -> dict[str, Any]:
+def tables_of(report: Report, keys: Keys) -> dict[str, Any]:
+    """The tables, and the charts that W&B's built-in presets can draw with no set-up."""
     media: dict[str, Any] = {}
     layers = tables.thinned(tables.layer_rows(report), MOST_ROWS)
     if layers:
@@ -37,7 +42,7 @@ def media_of(report: Report, keys: Keys) -> dict[str, Any]:
         media[media_key(keys, "charts", "grad_norm_by_depth")] = wandb.plot.line(
             table_of(by_depth), "depth", "grad_norm", title="Gradient norm by depth", split_table=True
         )
-    for name, scores in report.attributions.items():
+    for name, scores in list(report.attributions.items())[:MOST_ATTRIBUTIONS]:
         ranked = tables.ranked_rows(scores, MOST_ROWS)
         media[media_key(keys, "tables", name)] = table_of(ranked)
         bars = [{"feature": row["feature"], "score": row["score"]} for row in ranked[:MOST_BARS]]
@@ -45,3 +50,61 @@ def media_of(report: Report, keys: Keys) -> dict[str, Any]:
             table_of(bars), "feature", "score", title=tables.plain(f"{name}: {scores.measure}"), split_table=True
         )
     return media
+
+
+_registered: dict[tuple[str, str, str], str | None] = {}
+
+
+def register(entity: str, kind: str) -> str:
+    """Register one kind of chart as a preset, unless it is one already. Returns its id."""
+    name = specs.preset_name(kind)
+    try:
+        wandb.Api().create_custom_chart(entity, name, f"trackdiag {kind}", "vega2", "private", specs.preset(kind))
+    except Exception as error:  # not a wandb.Error
+        conflict = getattr(getattr(error, "response", None), "http_status", None) == 409
+        if not conflict and not re.search(r"409|already exists|duplicate", str(error), re.IGNORECASE):
+            raise
+    return f"{entity}/{name}"
+
+
+def _preset_id(run: Any, kind: str) -> str | None:
+    """None if there is no such preset for certain, since a panel on a missing one is empty."""
+    if run.offline or not run.entity:
+        return None
+    key = run.settings.base_url, run.entity, kind
+    if key not in _registered:
+        try:
+            _registered[key] = register(run.entity, kind)
+        except Exception:
+            _registered[key] = None
+    return _registered[key]
+
+
+def media_of(charts: list[specs.Chart], keys: Keys, run: Any, pictures: bool) -> dict[str, Any]:
+    """Each chart on our preset, or where that cannot be had and `pictures` is set, as a PNG."""
+    media: dict[str, Any] = {}
+    for chart in charts[:MOST_CHARTS]:
+        name = chart.key.replace("/", ".")
+        if (preset := _preset_id(run, chart.kind)) is not None:
+            table = table_of(
+                [{c: row[c] for c in specs.columns(chart.kind)} for row in tables.thinned(chart.rows, MOST_ROWS)]
+            )
+            fields = {column: column for column in table.columns}
+            strings = {key: tables.plain(text) for key, text in chart.strings.items()}
+            media[media_key(keys, "views", name)] = wandb.plot_table(preset, table, fields, strings, split_table=True)
+        elif pictures:
+            media[media_key(keys, "pictures", name)] = wandb.Image(PIL.Image.open(io.BytesIO(chart.png())))
+    return media
+
+
+def charts_of(record: Record, keys: Keys, run: Any, pictures: bool) -> dict[str, Any]:
+    """The page's charts. Of the curves only the first, with checkpoints marked: W&B draws scalars itself."""
+    view = RunCharts(record, run.name or run.id)
+    tensor = view.largest_tensor()
+    charts = [
+        *view.layers(),
+        *view.curves(policy=False)[:1],
+        *(view.tensor(*tensor) if tensor else ()),
+        *view.attributions(),
+    ]
+    return media_of(charts, keys, run, pictures)

@@ -13,10 +13,10 @@ import gymnasium as gym  # noqa: E402
 
 SEEN = 20  # the nearest bullets
 MAX_STEPS = 300
-AGENT_SPEED, BULLET_SPEED = 0.08, 0.06
-HIT_RADIUS = 0.1
+AGENT_SPEED, BULLET_SPEED = 0.04, 0.05
+HIT_RADIUS = 0.05
 FIRE_CHANCE = 0.3
-FIRE_DISTANCE, AIM_ERROR = 0.7, 0.03
+FIRE_DISTANCE, AIM_ERROR = 0.4, 0.01
 
 
 class DodgeEnv(gym.Env):

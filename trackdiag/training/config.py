@@ -53,18 +53,6 @@ def shareable(cfg: Any) -> dict[str, Any]:
     return clean("", plain(cfg), OmegaConf.to_container(OmegaConf.structured(cfg)))
 
 
-def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values by their override names.
-
-    >>> flat({"norm": {"kind": "rms"}, "seed": 0})
-    {'norm.kind': 'rms', 'seed': 0}
-    """
-    values: dict[str, Any] = {}
-    for key, value in config.items():
-        values |= flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return values
-
-
 def check(cfg: DictConfig) -> None:
     missing = sorted(OmegaConf.missing_keys(cfg))
     if missing:

@@ -50,7 +50,7 @@ def progress(done: int, steps: int, quiet: bool) -> Iterator[Callable[[int, Mapp
 
 
 def print_summary(history: History, metrics: Mapping[str, float], files: Mapping[str, Path], brief: bool) -> None:
-    console = Console(width=None if Console().is_terminal else 120)
+    console = terminal.console()
     if not brief:
         for step in history.sample_steps()[-1:]:
             console.print()

@@ -59,9 +59,8 @@ def experiment(cfg: Any) -> Iterator[Any]:
         exit_code = 0
         try:
             run_file.update(folder, config=values, wandb={**identity, "id": run.id}, status="running", error=None)
-            if not earlier and HydraConfig.initialized():
-                choices = HydraConfig.get().runtime.choices
-                run_file.update(folder, choices={k: v for k, v in choices.items() if not k.startswith("hydra/")})
+            if not earlier:
+                run_file.update(folder, choices=multirun.choices())
             with recording_to(folder):
                 yield run
         except BaseException as error:

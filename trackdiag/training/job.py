@@ -12,11 +12,12 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from trackdiag import checkpoints, isolation
+from trackdiag import checkpoints, isolation, run_file
 from trackdiag.capture.layers import Layers
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.sinks.history import load
+from trackdiag.sinks.report import find_runs, write_page
 from trackdiag.sinks.tensorboard import TensorBoardSink
 from trackdiag.sinks.wandb_checkpoints import log_checkpoint
 from trackdiag.training import config, console, multirun, ranks, resume, signals
@@ -200,9 +201,11 @@ class Job:
         if self._folder is not None and not ranks.rank():
             history = load(self._folder)
             shown = {key: self.metrics[key] for key in ("train/loss", self.task.metric) if key in self.metrics}
+            run_file.update(self._folder, metric=self.task.metric, higher_is_better=self.task.higher_is_better)
             files = {"run folder": self._folder}
             if not multirun.is_multirun():
                 files |= {"record": history.path, "checkpoints": self._folder / checkpoints.FOLDER}
+            files["report"] = write_page(find_runs([self._folder]), self._folder / "report.html")
             console.print_summary(history, shown, files, brief=multirun.is_multirun())
         return self.metrics.get(self.task.metric, math.nan)
 

@@ -23,7 +23,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trackdiag import run_file
 from trackdiag.notices import InputError, near, say
-from trackdiag.training import config, overrides, ranks, resume, schema
+from trackdiag.training import config, multirun, overrides, ranks, resume, schema
+from trackdiag.training.sweeps import Compare
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
@@ -41,8 +42,11 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         config_name, arguments = _resuming(arguments)
         if ranks.rank():  # rank 0 alone has a folder
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
-        with _as_command_line(arguments):
-            hydra.main(str(CONF), config_name, version_base="1.3")(_tidy_on_refusal(job))()
+        try:
+            with _as_command_line(arguments):
+                hydra.main(str(CONF), config_name, version_base="1.3")(_tidy_on_refusal(job))()
+        finally:
+            Compare.finish()
     except KeyboardInterrupt:
         sys.exit(130)
     except (InputError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
@@ -64,6 +68,8 @@ def _resuming(arguments: list[str]) -> tuple[str, list[str]]:
     kept = []
     for text in arguments:
         key, _, value = text.partition("=")
+        if key == "sweep":
+            raise InputError("resume goes on with one run, so it cannot be used with sweep=")
         if key in _GROUPS:  # the first command again, with resume= added, is fine
             chosen = run_file.read(folder).get("choices", {}).get(key)
             if value != chosen:
@@ -71,7 +77,9 @@ def _resuming(arguments: list[str]) -> tuple[str, list[str]]:
         elif key not in ("resume", "hydra.run.dir"):
             kept.append(f"+{text}" if re.match(r"\+[^+]", text) else text)
     # Settings that are newer than the stored run keep their defaults.
-    defaults = {k: v for k, v in config.plain(OmegaConf.load(CONF / "config.yaml")).items() if k != "defaults"}
+    defaults = {
+        k: v for k, v in config.plain(OmegaConf.load(CONF / "config.yaml")).items() if k not in ("defaults", "hydra")
+    }
     node = OmegaConf.merge(
         {"defaults": [schema.NAME, "_self_", {"override hydra/job_logging": "stdout"}]},
         defaults,
@@ -101,10 +109,18 @@ def _tidy_on_refusal(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig],
     def run(cfg: DictConfig) -> Any:
         try:
             return job(cfg)
-        except InputError:
+        except Exception as error:
             folder = Path(HydraConfig.get().runtime.output_dir)
+            if multirun.is_multirun() and not run_file.read(folder):  # so that the comparison shows what became of it
+                with contextlib.suppress(OSError, OmegaConfBaseException):
+                    failure = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+                    run_file.update(folder, config=config.shareable(cfg), choices=multirun.choices(), **failure)
             # Hydra makes the folder before the job can look at its config.
-            if not ranks.rank() and {file.name for file in folder.iterdir()} <= {".hydra", ".run.lock"}:
+            elif (
+                isinstance(error, InputError)
+                and not ranks.rank()
+                and {file.name for file in folder.iterdir()} <= {".hydra", ".run.lock"}
+            ):
                 shutil.rmtree(folder / ".hydra", ignore_errors=True)
                 (folder / ".run.lock").unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
@@ -133,6 +149,9 @@ def _explained(error: Exception, arguments: list[str]) -> str:
         return f"cannot write to {error.filename}: {error.strerror}. Choose another folder with hydra.run.dir="
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        extra = {"joblib": "sweep", "submitit": "cluster"}.get(name.partition("_")[0])
+        if extra and group == "hydra/launcher":
+            return f'the {name} launcher is not installed. In the trackdiag checkout, run: pip install ".[{extra}]"'
         return f"there is no {group} named {name!r}; the choices are {', '.join(error.options)}"
     if isinstance(error, yaml.YAMLError):
         tab = " YAML is indented with spaces, not tabs." if "\\t" in text else ""
@@ -156,4 +175,4 @@ def _keys(arguments: list[str]) -> list[str]:
         except HydraException:
             cfg = hydra.compose("config")
     values: Any = OmegaConf.to_container(cfg)
-    return [*config.flat(values), *_GROUPS]
+    return [*run_file.flat(values), *_GROUPS]

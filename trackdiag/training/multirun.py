@@ -16,6 +16,12 @@ def is_multirun() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 
 
+def choices() -> dict[str, str]:
+    """The config groups that the job chose, such as its task."""
+    chosen = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
+    return {group: name for group, name in chosen.items() if name and not group.startswith("hydra/")}
+
+
 def group_of(sweep: Path) -> str:
     return f"{sweep.parent.name}_{sweep.name}"  # by default, its date and time
 

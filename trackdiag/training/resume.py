@@ -7,7 +7,6 @@ from typing import Any
 
 from trackdiag import run_file
 from trackdiag.notices import InputError
-from trackdiag.training import config
 
 # Everything else decides what the weights and the optimizer's state mean.
 _MAY_CHANGE = ("steps", "resume", "device", "evaluate_every", "tensorboard", "clip_grad_norm", "optimizer.lr")
@@ -23,7 +22,7 @@ def stored_config(folder: Path) -> dict[str, Any]:
 
 
 def check_fits(folder: Path, wanted: dict[str, Any]) -> None:
-    stored, asked = config.flat(stored_config(folder)), config.flat(wanted)
+    stored, asked = run_file.flat(stored_config(folder)), run_file.flat(wanted)
     changed = [
         key
         for key in {**stored, **asked}

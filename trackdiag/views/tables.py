@@ -107,3 +107,12 @@ def digest(report: Report) -> dict[str, Any]:
     """A sample in plain values, small enough to keep beside a checkpoint."""
     whole_model = {key: value for key, value in report.scalars.items() if key.startswith("global/")}
     return {"step": report.step, **whole_model, "layers": layer_rows(report)}
+
+
+def brought_up_to_date(latest: Report, report: Report) -> Report:
+    """The newest of everything: probes, and optimizers of different pace, each report only their own part."""
+    tensors = dict(latest.tensors)
+    for signal, table in report.tensors.items():
+        earlier = tensors.get(signal, table)
+        tensors[signal] = table if all(name in table for name in earlier) else StatsTable.joined([earlier, table])
+    return Report(max(report.step, latest.step), {}, tensors, {**latest.attributions, **report.attributions})

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -13,22 +14,25 @@ from trackdiag.notices import printable
 from trackdiag.records import FeatureScores, Report
 from trackdiag.views import tables
 
+if TYPE_CHECKING:
+    from trackdiag.views.comparison import Comparison
+
 MOST_LAYERS = 24
 
 
-def text(value: Any, style: str = "") -> Text:
+def text(value: Any, style: str = "", digits: int = 3) -> Text:
     if value is None:
         return Text("")
-    return Text(f"{value:.3g}" if isinstance(value, float) else printable(value), style)
+    return Text(f"{value:.{digits}g}" if isinstance(value, float) else printable(value), style)
 
 
-def table_of(title: str, rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> Table:
+def table_of(title: str, rows: Sequence[dict[str, Any]], columns: Sequence[str], digits: int = 3) -> Table:
     table = Table(title=text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in columns:
         words = any(isinstance(row[column], str) for row in rows)
         table.add_column(text(column), justify="left" if words else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(text(row[column]) for column in columns))
+        table.add_row(*(text(row[column], digits=digits) for column in columns))
     return table
 
 
@@ -45,3 +49,16 @@ def ranked_table(name: str, scores: FeatureScores, most: int = 5) -> Table:
     table = table_of(title, rows, list(rows[0]))
     table.min_width = len(title)
     return table
+
+
+def print_comparison(comparison: Comparison) -> None:
+    rows = comparison.rows()
+    columns = [column for column in rows[0] if any(row[column] not in ("", None) for row in rows)]
+    out = console()
+    out.print(table_of(f"{len(comparison.runs)} runs, best first", rows, columns, digits=4))
+    out.print(text(comparison.verdict(), "bold"), soft_wrap=True)
+
+
+def console() -> Console:
+    """A file or a pipe has no width, and rich's guess of 80 would fold the tables."""
+    return Console(width=None if Console().is_terminal else 160)

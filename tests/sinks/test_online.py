@@ -1,0 +1,114 @@
+"""The real SDK and its command line, against the loopback stand-in."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import vl_convert
+import yaml
+
+from tests.support.stand_in import ENTITY
+from tests.support.toy import ROOT, python, trackdiag_train
+from trackdiag.views import specs
+
+SHORT = "steps=4", "checkpoint.every=2", "task.model.depth=1"
+
+
+def as_wandb_would(preset, panel, table):
+    """The spec with W&B's text replacement done, on the table as it was logged."""
+    settings = {"field": panel["fieldSettings"], "string": panel["stringSettings"]}
+    text = re.sub(r"\$\{(field|string):(\w+)\}", lambda m: json.dumps(settings[m[1]][m[2]])[1:-1], json.dumps(preset))
+    return {
+        **json.loads(text),
+        "datasets": {"wandb": [dict(zip(table["columns"], r, strict=True)) for r in table["data"]]},
+    }
+
+
+def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_table(stand_in):
+    stand_in.presets[specs.preset_name("heatmap")] = specs.preset("heatmap")  # from an earlier run
+    done = python(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", **stand_in.variables)
+    assert f"{stand_in.url}/{ENTITY}/trackdiag/runs/" in done.stderr and "offline" not in done.stderr
+    assert list(stand_in.series("global/grad_norm")) == [1, 2, 4] and len(stand_in.artifacts("model")) == 2
+    assert stand_in.files["artifact/step-000004.pt"] == Path("run/checkpoints/step-000004.pt").read_bytes()
+    assert set(stand_in.presets) == set(map(specs.preset_name, specs.KINDS)) and not [
+        f for f in stand_in.files if f.endswith(".png")
+    ]
+
+    logged = {key: value for row in stand_in.rows() for key, value in row.items()}
+    views = {
+        key: chart["panel_config"]
+        for key, chart in stand_in.config()["_wandb"]["visualize"].items()
+        if key.startswith("views/")
+    }
+    assert {panel["panelDefId"] for panel in views.values()} == {f"{ENTITY}/{name}" for name in stand_in.presets}
+    for key, panel in views.items():
+        table = json.loads(stand_in.files[logged[f"Custom Chart Tables/{key}_table"]["path"]])
+        spec = as_wandb_would(stand_in.presets[panel["panelDefId"].partition("/")[2]], panel, table)
+        for version in ("5.8", "6.4"):
+            svg = vl_convert.vegalite_to_svg(spec, vl_version=version)
+            assert len(re.findall(r'<path aria-label="[^"]+" role="graphics-symbol"', svg)) >= 2, (key, version)
+            assert "undefined" not in svg and "${" not in svg, (key, version)
+    key = stand_in.variables["WANDB_API_KEY"].encode()
+    assert not [file for file in Path("run").rglob("*") if file.is_file() and key in file.read_bytes()]
+
+
+def test_presets_that_are_refused_give_way_to_pictures(stand_in):
+    stand_in.refuse_presets = True
+    python(ROOT / "train_example.py", *SHORT, **stand_in.variables)
+    assert {chart["panel_config"]["panelDefId"] for chart in stand_in.config()["_wandb"]["visualize"].values()} == {
+        "wandb/line/v0",
+        "wandb/bar/v0",
+    }
+    assert stand_in.files[stand_in.series("pictures/grad_rms")[4]["path"]].startswith(b"\x89PNG")
+
+
+def test_wandb_sync_uploads_an_offline_run_with_the_checkpoints_that_were_kept(stand_in):
+    assert trackdiag_train(*SHORT, "checkpoint.every=1", "checkpoint.keep=1", "hydra.run.dir=run") == 0
+    python("-m", "wandb", "sync", *Path("run/wandb").glob("offline-run-*"), **stand_in.variables)
+    kept = {file.name: file.read_bytes() for file in Path("run/checkpoints").iterdir()}
+    assert len(kept) <= 4 and {name: stand_in.files.get(f"artifact/{name}") for name in kept} == kept
+    assert list(stand_in.series("train/loss")) == [1, 2, 3, 4]
+
+
+def test_the_dashboard_command_saves_a_workspace_on_the_presets(stand_in):
+    done = python("-m", "trackdiag", "dashboard", f"{ENTITY}/digits", **stand_in.variables)
+    (view,) = stand_in.calls["UpsertView2"]
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    assert [section["name"] for section in sections] == [
+        "Overview", "Gradients", "Parameters", "Activations", "Attribution", "Policy", "Sweep comparison",
+    ]  # fmt: skip
+    panels = [panel for section in sections for panel in section["panels"]]
+    used = {panel["config"]["panelDefId"].partition("/")[2] for panel in panels if panel["viewType"] == "Vega2"}
+    assert (
+        used
+        and used <= set(stand_in.presets)
+        and "Parallel Coordinates Plot" in {panel["viewType"] for panel in panels}
+    )
+    assert f"/{ENTITY}/digits" in done.stdout
+
+
+@pytest.mark.parametrize(("project", "words"), [("digits", "ENTITY/PROJECT"), ("team/digits", "wandb login")])
+def test_the_dashboard_command_refuses_clearly(project, words, capsys):
+    from trackdiag.cli import main
+
+    assert main(["dashboard", project]) == 2 and words in capsys.readouterr().err
+
+
+def test_a_real_agent_runs_a_trial_of_the_sweep_file(stand_in):
+    shutil.copy(ROOT / "train_example.py", ".")
+    sweep = yaml.safe_load((ROOT / "sweeps/layer_norm.yaml").read_text())
+    trial = {
+        key: choices["values"][0 if key == "norm.placement" else -1] for key, choices in sweep["parameters"].items()
+    }
+    stand_in.trials.append({**trial, "steps": 2, "clip_grad_norm": None})
+    variables = {**stand_in.variables, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    python("-m", "wandb", "sweep", "--project", "trackdiag", ROOT / "sweeps/layer_norm.yaml", **variables)
+    python("-m", "wandb", "agent", "--count", "1", f"{ENTITY}/trackdiag/sweep1", **variables)
+    assert stand_in.config()["norm"] == {"placement": "none", "kind": "rms", "affine": False, "encoder": "none"}
+    assert (
+        list(stand_in.series(sweep["metric"]["name"], "trial1")) == [2] and stand_in.endings["trial1"]["exitcode"] == 0
+    )

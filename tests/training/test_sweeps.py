@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.offline import offline_runs
+from tests.support.toy import ROOT, python, trackdiag_train
+
+ONE_OF_EACH = "steps=2", "task.model.depth=1", "norm.kind=rms", "norm.affine=true", "hydra.sweep.dir=sweep"
+
+
+def test_the_ready_sweep_runs_in_parallel_and_adds_a_summary_run():
+    done = python(ROOT / "train_example.py", "sweep=layer_norm", "norm.placement=pre,post", "seed=0,1", *ONE_OF_EACH)
+    runs = {run.info.display_name: run for run in offline_runs("sweep")}
+    assert set(runs) == {"comparison", *(f"norm.placement={p},seed={s}" for p in ("pre", "post") for s in "01")}
+    assert len({run.info.run_group for run in runs.values()}) == 1
+    assert {(row["norm.placement"], row["runs"]) for row in runs["comparison"].table("tables/settings")} == {
+        ("pre", 2),
+        ("post", 2),
+    }
+    assert "Joblib" in done.stdout and done.stdout.endswith(
+        f"comparison page: {Path('sweep/comparison.html').absolute()}\n"
+    )
+
+
+def test_submitit_runs_it_locally():
+    launcher = "hydra/launcher=submitit_local", "wandb.mode=disabled"
+    done = python(
+        ROOT / "train_example.py", "sweep=layer_norm", *launcher, "norm.placement=pre", "seed=0,1", *ONE_OF_EACH
+    )
+    assert len(list(Path("sweep").glob("*/record.sqlite"))) == 2 and "differ by their seed alone" in done.stdout
+
+
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+def test_jobs_that_crash_or_diverge_are_shown_and_the_others_go_on(capsys):
+    options = "optimizer=sgd", "optimizer.lr=-1,1e30,0.1", "steps=4", "wandb.mode=disabled", "hydra.sweep.dir=sweep"
+    assert trackdiag_train("-m", *options) == 2
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    rows = {line[0]: " ".join(line[1:]) for line in lines if line[:1] in (["-1"], ["1e+30"], ["0.1"])}
+    assert next(iter(rows)) == "0.1" and "1 crashed" in rows["-1"] and "1 diverged" in rows["1e+30"]
+    assert Path("sweep/comparison.html").exists()

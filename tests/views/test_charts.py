@@ -1,0 +1,98 @@
+import math
+from pathlib import Path
+
+import altair as alt
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.toy import mlp, train
+from trackdiag import load, watch
+from trackdiag.cli import main
+from trackdiag.records import Series
+from trackdiag.views import charts, specs
+from trackdiag.views.blocks import grouped
+from trackdiag.views.comparison import Comparison, Run
+
+
+@pytest.mark.parametrize("kind", specs.KINDS)
+def test_each_preset_is_valid_vega_lite(kind):
+    alt.LayerChart.from_dict(specs.preset(kind), validate=True)
+    assert specs.preset(kind)["data"] == {"name": "wandb"} and not {"id", "name"} & set(specs.columns(kind))
+
+
+def test_a_heatmap_holds_the_records_values_in_forward_order():
+    with watch(model := mlp(), dir="run"):
+        train(model, 4)
+    rows = charts.RunCharts(load("run"), "run").layers()[0].rows
+    grads = [np.concatenate([p.grad.double().flatten() for p in model[i].parameters()]) for i in (0, 2)]
+    assert [(row["row"], row["value"]) for row in rows if row["step"] == 4] == [
+        (name, pytest.approx(np.sqrt(np.mean(g**2)), rel=1e-5)) for name, g in zip("02", grads, strict=True)
+    ]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from("ab012"), min_size=1, max_size=4).map(".".join), unique=True), st.integers(1, 20)
+)
+def test_grouping_keeps_every_layer_once_within_the_limit(layers, most):
+    groups = grouped(layers, most)
+    assert len(groups) <= most and sorted(i for members in groups.values() for i in members) == list(range(len(layers)))
+
+
+def test_a_large_model_is_grouped_by_block_and_one_nan_still_shows():
+    layers = [f"h.{block}.part{part}" for block in range(50) for part in range(20)]
+    columns = {step: dict.fromkeys(layers, 2.0) | {"h.7.part3": math.nan} for step in range(charts.MOST_COLUMNS)}
+    rows = charts.heatmap("k", columns, layers, True, y="layer").rows
+    assert len(rows) < 10_000 and {row["row"] for row in rows if row["value"] != 2} == {"h.7"}
+
+
+def test_a_thinned_curve_keeps_its_spike_and_its_nan():
+    values = np.ones(100_000)
+    values[[12_345, 77_777]] = 50, math.nan
+    kept = charts.outline(Series(np.arange(100_000), values)).steps
+    assert len(kept) <= charts.MOST_POINTS + 2 and {12_345, 77_777, 99_999} <= set(kept.tolist())
+
+
+class Scored:
+    findings, steps = (), ()
+
+    def __init__(self, score):
+        self.logged = {"val/accuracy": Series(np.array([1]), np.array([score]))}
+
+
+def compare(scores):
+    return Comparison(
+        [
+            Run(
+                Path(f"{kind}{seed}"),
+                Scored(score),
+                {"config": {"norm": {"kind": kind}, "task": {"kind": kind}, "seed": seed}},
+            )
+            for kind, own in scores.items()
+            for seed, score in enumerate(own)
+        ]
+    )
+
+
+def test_a_clear_winner_is_named_by_its_config_name():
+    comparison = compare({"layer": [0.5, 0.52, 0.51], "rms": [0.9, 0.92, 0.91]})
+    assert comparison.verdict().startswith("Winner on val/accuracy: norm.kind=rms,")
+    best = comparison.rows()[0]
+    assert (best["val/accuracy mean"], best["std"]) == pytest.approx((0.91, 0.01)) and "task.kind" not in best
+    for noise in ({"a": [0.9], "b": [0.1]}, {"a": [0.9, 0.9], "b": [0.89, 0.89]}):
+        assert compare(noise).verdict().startswith("No winner")
+
+
+@pytest.mark.parametrize("settings", [2, 12])
+def test_equal_settings_rarely_have_a_winner(settings):
+    draws = np.random.default_rng(0).normal(size=(200, settings, 3))
+    winners = sum(
+        compare(dict(zip("abcdefghijkl", draw, strict=False))).verdict().startswith("Winner") for draw in draws
+    )
+    assert winners <= 0.05 * len(draws) + 3 * math.sqrt(0.05 * len(draws))
+
+
+@pytest.mark.parametrize(("folder", "words"), [("absent", "does not exist"), (".", "holds no trackdiag run")])
+def test_a_folder_with_no_run_gets_a_message(folder, words, capsys):
+    assert main(["report", folder]) == 2 and words in capsys.readouterr().err

@@ -1,0 +1,122 @@
+"""The pages, in a real headless Chromium with no network."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import trackdiag
+from tests.support.toy import mlp, train
+from trackdiag.cli import main
+
+HOSTILE = "</script><b>${field:x}<!--"
+pytestmark = pytest.mark.xdist_group("browser")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if found is None:
+        assert os.environ.get("TRACKDIAG_TEST_BROWSER") != "required"
+        pytest.skip("the page tests need Chromium or Chrome on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+        yield playwright.chromium.launch(executable_path=found, args=quiet)
+
+
+@pytest.fixture
+def show(browser):
+    page, problems = browser.new_context(offline=True).new_page(), []
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+
+    def show(*dirs):
+        assert main(["report", *dirs, "-o", "page.html"]) == 0
+        page.goto(Path("page.html").absolute().as_uri())
+        page.wait_for_selector("body[data-drawn]")
+        for chart in page.locator(".chart:visible").all():
+            assert chart.locator("svg .role-mark path, svg .role-mark line").count(), chart.get_attribute("id")
+        return page
+
+    yield show
+    assert not problems
+
+
+def record(folder, model=None, steps=20, **options):
+    model = model or mlp()
+    with trackdiag.watch(model, every=5, dir=folder, **options) as monitor:
+        train(model, steps, after=lambda _, loss: monitor.log({"loss": loss}))
+
+
+def column(page, number):
+    return page.locator(f"tbody tr:visible td:nth-child({number})").all_inner_texts()
+
+
+def test_the_charts_draw_and_the_picker_and_table_work(show):
+    record("run", saliency=True)
+    page = show("run")
+    for key in ("loss", "grad_rms", "update_ratio", "act_std", "gradient_flow", "saliency_bars", "saliency_by_step"):
+        assert page.locator(f"#chart-{key} svg").count() == 1
+
+    page.select_option("select", "param 2.bias")
+    page.get_by_text("Mean and std of param 2.bias").wait_for()
+    last = trackdiag.load("run").reports[-1].tensors["param"]["2.bias"]
+    label = page.locator("section:has(select) .mark-symbol.role-mark path").last.get_attribute("aria-label")
+    assert float(label.rpartition("mean: ")[2].replace("\N{MINUS SIGN}", "-")) == pytest.approx(last.mean, rel=1e-3)
+
+    assert column(page, 2) == ["0", "1", "2"]
+    page.click("th:text-is('parameters')")
+    assert column(page, 3) == ["0", "51", "112"]
+    page.click("th:text-is('parameters')")
+    assert column(page, 3) == ["112", "51", "0"]
+    page.fill("input[type=search]", "112")
+    assert "0" in column(page, 2) and len(column(page, 2)) < 3
+
+
+def test_names_stay_text_everywhere(show):
+    model = nn.Sequential()
+    model.add_module(HOSTILE, nn.Linear(6, 3))
+    x, names = torch.randn(8, 6), [HOSTILE, *"bcdef"]
+    probe = trackdiag.probe(lambda: trackdiag.saliency(model, x, names=names), name=HOSTILE)
+    record("<i>run", model, probes=[probe, trackdiag.probe(lambda: 1.0, name="[red]")])
+    page = show("<i>run")
+    assert page.locator("main b, main i").count() == 0 and page.inner_text("h1") == "<i>run"
+    assert column(page, 2) == [HOSTILE] and HOSTILE in page.text_content("#chart-grad_rms")
+    assert page.get_by_text(f"{HOSTILE} at step 20").count() == 1
+
+
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+def test_nan_is_marked_and_a_live_or_empty_run_has_a_page(show):
+    model = mlp()
+    with trackdiag.watch(model, every=1, dir="live") as monitor:
+        assert "no samples yet" in show("live").inner_text(".headline")
+        optimizer = train(model, 2, after=lambda _, loss: monitor.log({"loss": loss}))
+        model[2].bias.data[0] = math.nan
+        train(model, 1, optimizer, after=lambda _, loss: monitor.log({"loss": loss}))
+        monitor.flush()
+        page = show("live")
+    for key in ("grad_rms", "loss"):
+        assert "NaN or inf" in page.text_content(f"#chart-{key}")
+        assert page.locator(
+            f"#chart-{key} .role-mark [fill='#D55E00'], #chart-{key} .role-mark [stroke='#D55E00']"
+        ).count()
+    assert page.locator("td.nonfinite").count() and "diverged" in page.inner_text("dl")
+
+
+def test_runs_of_different_models_and_lengths_compare(show):
+    record("runs/short", steps=3)
+    record("runs/deep", nn.Sequential(mlp(), nn.Tanh(), nn.Linear(3, 3)))
+    Path("runs/junk").mkdir()
+    Path("runs/junk/record.sqlite").write_text("not a database" * 20)
+    page = show("runs")
+    assert "No winner" in page.inner_text(".headline") and "1 unreadable" in page.inner_text("table")
+    assert "run=short" in page.text_content("#chart-sweep_loss") and "run=deep" in page.text_content(
+        "#chart-sweep_grad_rms_last"
+    )

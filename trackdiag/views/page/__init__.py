@@ -1,0 +1,121 @@
+"""One self-contained HTML page, for a run or a comparison. It draws with no network.
+
+All that comes from a run is embedded as JSON and set as text by `page.js`, so no name can become markup.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from importlib import resources
+from typing import Any
+
+from trackdiag.records import Finding, Record
+from trackdiag.views import tables
+from trackdiag.views.charts import RunCharts
+from trackdiag.views.comparison import Comparison, Run
+from trackdiag.views.page.picker import picker
+from trackdiag.views.specs import Chart
+
+# The charts that show each rule's evidence, best first.
+_EVIDENCE = {
+    "nonfinite": ["act_std", "grad_rms"],
+    "dead_units": ["dead_units"],
+    "saturated_units": ["saturation"],
+    "representation_collapse": ["token_similarity", "sample_similarity"],
+    "attention_logit_growth": ["attention_logit"],
+    "update_too_small": ["update_ratio"],
+    "update_too_large": ["update_ratio"],
+    "not_updated": ["update_ratio"],
+    "stale_gradients": ["global/grad_norm"],
+    "entropy_collapse": ["policy/entropy"],
+    "policy_jump": ["policy/kl", "policy/approx_kl"],
+}
+
+
+def run_page(run: Run) -> str:
+    facts: list[tuple[str, Any]] = [
+        ("Folder", str(run.folder)),
+        ("Status", run.status),
+        ("Error", run.info.get("error")),
+    ]
+    if run.record is None or not (run.record.steps or run.logged):
+        return _page(run.name, "This run has no samples yet: it has recorded no optimizer step.", facts, [], [])
+    record, view = run.record, RunCharts(run.record, run.name)
+    layers = tables.layer_rows(view.latest)
+    last = record.report(view.steps[-1], histograms=False) if view.steps else view.latest
+    facts += [
+        ("Model", f"{record.meta.get('model', '')}, {sum(row['parameters'] for row in layers):,} parameters watched"),
+        ("Samples", f"{len(record.sample_steps()):,}, the last at step {last.step:,}"),
+        *((key, series.values[-1].item()) for key, series in list(run.logged.items()) if not key.startswith("policy/")),
+    ][:12]
+    facts += [(f"Withheld: {signal}", why) for signal, why in last.withheld.items()]
+    facts += [(f"Estimated: {signal}", how) for signal, how in last.estimated.items()]
+    charts = {
+        "Training": view.curves(policy=False),
+        "Policy": view.curves(policy=True),
+        "Layers": view.layers(),
+        "Inputs": view.attributions(),
+    }
+    sections = [_section(title, own) for title, own in charts.items() if own]
+    if layers:
+        sections.append({"title": "One tensor", "picker": picker(view)})
+        sections.append({"title": f"Layer table at step {view.latest.step}", "table": layers})
+    keys = [chart.key for own in charts.values() for chart in own]
+    return _page(run.name, _headline(record), facts, [_finding(finding, keys) for finding in record.findings], sections)
+
+
+def comparison_page(comparison: Comparison) -> str:
+    sections = [
+        {"title": "Settings, best first", "table": comparison.rows()},
+        _section("Curves and profiles", comparison.charts()),
+        {"title": "Runs", "table": comparison.run_rows()},
+    ]
+    findings = [
+        {**_finding(finding, []), "run": run.name}
+        for run in comparison.runs
+        for finding in ([] if run.record is None else run.record.findings)
+        if finding.severity != "info"
+    ]
+    if findings:
+        columns = ("run", "rule", "where", "step", "message")
+        sections.append({"title": "Findings", "table": [{c: finding[c] for c in columns} for finding in findings]})
+    return _page(f"{len(comparison.runs)} runs compared", comparison.verdict(), [], [], sections)
+
+
+def _headline(record: Record) -> str:
+    count = sum(finding.severity != "info" for finding in record.findings)
+    return f"{count} finding{'s' * (count > 1)} to look at." if count else "No rule found a fault in this run."
+
+
+def _section(title: str, charts: list[Chart]) -> dict[str, Any]:
+    return {"title": title, "charts": [{"key": chart.key, "spec": chart.spec()} for chart in charts]}
+
+
+def _finding(finding: Finding, keys: list[str]) -> dict[str, Any]:
+    wanted = keys[:1] if finding.rule == "loss_spike" else _EVIDENCE.get(finding.rule, [])
+    wanted = sorted(wanted, key=lambda key: key not in finding.evidence)
+    return {**dataclasses.asdict(finding), "chart": next((k for k in [*wanted, "grad_rms"] if k in keys), None)}
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key == "spec" else _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    return {"nonfinite": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _page(title: str, headline: str, facts: list[tuple[str, Any]], findings: list[Any], sections: list[Any]) -> str:
+    import vl_convert
+
+    facts = [fact for fact in facts if fact[1] is not None]
+    content = {"title": title, "headline": headline, "facts": facts, "findings": findings, "sections": sections}
+    data = json.dumps(_for_json(content), separators=(",", ":")).replace("<", "\\u003c")
+    html, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
+    scripts = (
+        f'<script type="application/json" id="content">{data}</script>\n'
+        f"<script>{vl_convert.javascript_bundle()}</script>\n<script>{script}</script>\n"
+    )
+    return html.replace("</body>", scripts + "</body>")

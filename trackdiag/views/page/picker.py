@@ -1,0 +1,45 @@
+"""Every tensor's distribution through training, packed small enough to embed in the page."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from trackdiag.records import BINS
+from trackdiag.views import tables
+from trackdiag.views.charts import RunCharts, tensor_charts
+
+_MOST_CELLS = 70_000  # tensors times steps, at 70 bytes each
+_MOST_TENSORS = 8000
+_BINS = BINS // 2
+NAME_MARK = "\0"  # stands for the tensor's name in the titles
+
+
+def picker(view: RunCharts) -> dict[str, Any]:
+    tensors = tables.thinned([(s, name) for s, table in view.latest.tensors.items() for name in table], _MOST_TENSORS)
+    steps = tables.thinned(view.steps, _MOST_CELLS // len(tensors))
+    places = {tensor: place for place, tensor in enumerate(tensors)}
+    numbers = np.full((len(tensors), len(steps), 5), np.nan)  # first edge, bin width, mean, std, non-finite count
+    density = np.zeros((len(tensors), len(steps), _BINS), np.uint8)
+    for column, step in enumerate(steps):
+        for signal, whole in view.record.report(step).tensors.items():
+            table = whole.select([name for name in whole if (signal, name) in places])
+            rows = [places[signal, name] for name in table]
+            first, width, _ = table.grids.T
+            moments = (table.column(statistic) for statistic in ("mean", "std", "nonfinite"))
+            numbers[rows, column] = np.column_stack([first * width, 2 * width, *moments])
+            counts = table.counts.reshape(-1, _BINS, 2).sum(2)
+            density[rows, column] = np.ceil(255 * counts / counts.max(1, keepdims=True, initial=1))
+    with np.errstate(over="ignore"):
+        packed = [base64.b64encode(array.tobytes()).decode() for array in (numbers.astype("<f4"), density)]
+    return {
+        "tensors": [f"{signal} {name}" for signal, name in tensors],
+        "first": places.get(view.largest_tensor() or tensors[0], 0),
+        "steps": steps,
+        "bins": _BINS,
+        "numbers": packed[0],
+        "density": packed[1],
+        "charts": [{"key": chart.key, "spec": chart.spec()} for chart in tensor_charts(NAME_MARK, "", {})],
+    }

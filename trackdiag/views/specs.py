@@ -1,0 +1,230 @@
+"""Each kind of chart, defined once. The same Vega-Lite spec is a W&B preset, a PNG and a part of the page.
+
+A spec names its columns as `${field:x}` and its texts as `${string:x}`, which W&B fills in, and `Chart.spec` does here.
+It keeps to one view with layers, since W&B has broken concatenated views before.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import altair as alt
+
+FINITE, NONFINITE, ZERO, CHECKPOINT = "finite", "NaN or inf", "zero", "checkpoint"
+OWN, BASELINE = "model", "shuffled baseline"
+# Okabe and Ito's colours, which stay apart for colour-blind readers. Vermilion is kept for NaN and inf.
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000"]
+_ALARM, _GREY, _DARK_GREY = "#D55E00", "#BBBBBB", "#666666"
+_DASHES = [[1, 0], [6, 3], [2, 2], [8, 2, 2, 2]]
+_PLACEHOLDER = re.compile(r"\$\{(field|string):(\w+)\}")
+
+
+def _n(name: str) -> dict[str, Any]:
+    return {"field": f"${{field:{name}}}", "type": "nominal"}
+
+
+def _q(name: str) -> dict[str, Any]:
+    return {**_n(name), "type": "quantitative"}
+
+
+def _text(name: str) -> str:
+    return f"${{string:{name}}}"
+
+
+def _rows(*states: str) -> Any:
+    chart = alt.Chart()
+    return chart.transform_filter(alt.FieldOneOfPredicate(_n("state")["field"], list(states))) if states else chart
+
+
+def _tips(*labels: str, numbers: tuple[str, ...]) -> list[Any]:
+    return [
+        *(alt.Tooltip(**_n(name), title=name) for name in labels),
+        *(alt.Tooltip(**_q(name), title=name, format=".4~g") for name in numbers),
+    ]
+
+
+def _samples_axis() -> Any:
+    # One column for each sample, not a linear axis, on which the dense early samples would vanish.
+    axis = alt.Axis(labelAngle=0, labelOverlap="greedy", labelSeparation=6)
+    return alt.X(
+        field=_n("step")["field"], type="ordinal", title="optimizer step (one column for each sample)", axis=axis
+    )
+
+
+def _in_order(name: str) -> Any:
+    order = alt.EncodingSortField(_n("order")["field"], op="min")
+    return alt.Y(**_n(name), sort=order, title=_text("y"), axis=alt.Axis(labelLimit=220, labelOverlap="greedy"))
+
+
+def _marks(state: str, colour: str, channel: str) -> Any:
+    """The rows in one state, with a legend entry that shows only if there are any."""
+    encoding = {**_n("state"), "scale": alt.Scale(range=[colour]), "title": None}
+    return _rows(state).encode(**{channel: getattr(alt, channel.capitalize())(**encoding)})
+
+
+def _rules() -> list[Any]:
+    x = alt.X(**_q("x"))
+    return [
+        _marks(CHECKPOINT, _DARK_GREY, "stroke").mark_rule(strokeDash=[3, 3]).encode(x=x),
+        _marks(NONFINITE, _ALARM, "stroke").mark_rule(strokeWidth=2).encode(x=x),
+    ]
+
+
+def _heatmap(log: bool) -> Any:
+    scale = alt.Scale(type="log", scheme="viridis") if log else alt.Scale(domain=[0, 1], clamp=True, scheme="viridis")
+    colour = alt.Color(
+        **_q("value"), scale=scale, title=_text("value"), legend=alt.Legend(format=".1~e" if log else ".2~f")
+    )
+    place = {"x": _samples_axis(), "y": _in_order("row"), "tooltip": _tips("row", "step", "state", numbers=("value",))}
+    marked = [_marks(*state, "fill").mark_rect().encode(**place) for state in ((NONFINITE, _ALARM), (ZERO, _GREY))]
+    return alt.layer(_rows(FINITE).mark_rect().encode(color=colour, **place), *marked).resolve_scale(fill="independent")
+
+
+def _lines(log: bool, points: bool) -> Any:
+    x = alt.X(
+        **_q("x"), title=_text("x"), axis=alt.Axis(tickMinStep=1, format="~s", grid=False), scale=alt.Scale(nice=False)
+    )
+    scale = alt.Scale(type="log") if log else alt.Scale(zero=False)
+    y = alt.Y(
+        **_q("value"), title=_text("y"), scale=scale, axis=alt.Axis(format=".1~e" if log else ".4~g", tickCount=6)
+    )
+    legend = alt.Legend(
+        orient="bottom", direction="vertical", columns=2, labelLimit=330, symbolType="stroke", symbolSize=600
+    )
+    colour = alt.Color(**_n("series"), scale=alt.Scale(range=COLOURS), title=None, legend=legend)
+    # Each colour comes again with the next dash, which tells 24 lines apart.
+    dash = alt.StrokeDash(
+        **_n("series"), scale=alt.Scale(range=[d for d in _DASHES for _ in COLOURS]), title=None, legend=legend
+    )
+    tips = _tips("series", "label", numbers=("x", "value"))
+    drawn = _rows(FINITE).encode(x=x, y=y, color=colour)
+    line = drawn.mark_line(strokeWidth=1.5).encode(strokeDash=dash, detail=alt.Detail(**_n("line")))
+    dots = drawn.mark_circle(size=22 if points else 6, opacity=1).encode(tooltip=tips, color=colour.legend(None))
+    return alt.layer(*_rules(), line, dots).resolve_scale(stroke="independent", color="independent")
+
+
+def _distribution() -> Any:
+    y = alt.Y(**_q("low"), title=_text("y"), scale=alt.Scale(zero=False), axis=alt.Axis(format=".4~g"))
+    colour = alt.Color(
+        **_q("density"), scale=alt.Scale(scheme="blues", domain=[0, 1]), title=["count, over the", "step's fullest bin"]
+    )
+    bins = (
+        _rows(FINITE)
+        .mark_rect(minBandSize=2)
+        .encode(x=_samples_axis(), y=y, y2=alt.Y2(field=_n("high")["field"]), color=colour)
+    )
+    flagged = _marks(NONFINITE, _ALARM, "fill").mark_point(shape="triangle-down", size=60, opacity=1, strokeWidth=0)
+    return alt.layer(bins, flagged.encode(x=_samples_axis(), y=alt.value(4))).resolve_scale(fill="independent")
+
+
+def _band() -> Any:
+    x = alt.X(**_q("x"), title="optimizer step", axis=alt.Axis(tickMinStep=1, format="~s"), scale=alt.Scale(nice=False))
+    y = {"title": _text("y"), "scale": alt.Scale(zero=False), "axis": alt.Axis(format=".4~g")}
+    known = _rows(FINITE).encode(x=x)
+    area = known.mark_area(opacity=0.25, color=COLOURS[0]).encode(
+        y=alt.Y(**_q("low"), **y), y2=alt.Y2(field=_n("high")["field"])
+    )
+    line = known.mark_line(color=COLOURS[0], point=True).encode(
+        y=alt.Y(**_q("mean"), **y), tooltip=_tips(numbers=("x", "mean"))
+    )
+    return alt.layer(area, line, _rules()[1])
+
+
+def _bars() -> Any:
+    place = {"y": _in_order("feature"), "yOffset": alt.YOffset(**_n("kind"))}
+    colour = alt.Color(**_n("kind"), scale=alt.Scale(range=COLOURS), title=None, legend=alt.Legend(orient="bottom"))
+    x = alt.X(**_q("score"), title=_text("x"), axis=alt.Axis(format=".3~g"))
+    bars = _rows().mark_bar().encode(x=x, color=colour, tooltip=_tips("feature", "kind", numbers=("score",)), **place)
+    return alt.layer(
+        bars, _rows().mark_rule().encode(x=alt.X(**_q("low")), x2=alt.X2(field=_n("high")["field"]), **place)
+    )
+
+
+def _image() -> Any:
+    def axis(name: str) -> dict[str, Any]:
+        return {
+            **_n(name),
+            "type": "ordinal",
+            "title": f"{name} (pixels)",
+            "axis": alt.Axis(labelAngle=0, labelOverlap="greedy", labelSeparation=6, ticks=False),
+        }
+
+    colour = alt.Color(
+        **_q("score"), scale=alt.Scale(scheme="viridis"), title="score", legend=alt.Legend(format=".3~g")
+    )
+    tips = _tips("row", "column", numbers=("score",))
+    return alt.layer(
+        _rows().mark_rect().encode(x=alt.X(**axis("column")), y=alt.Y(**axis("row")), color=colour, tooltip=tips)
+    )
+
+
+KINDS = {
+    "heatmap": functools.partial(_heatmap, log=True),
+    "fractions": functools.partial(_heatmap, log=False),
+    "profile": functools.partial(_lines, log=True, points=True),
+    "curves": functools.partial(_lines, log=False, points=False),
+    "distribution": _distribution,
+    "band": _band,
+    "bars": _bars,
+    "image": _image,
+}
+
+
+@functools.cache
+def preset(kind: str) -> dict[str, Any]:
+    """The spec with its placeholders, as it is registered in W&B."""
+    title = alt.Title(_text("title"), anchor="start", limit=640)
+    # The tests validate it; doing so here would cost a second in every run.
+    spec = KINDS[kind]().properties(data=alt.NamedData("wandb"), title=title).to_dict(validate=False)
+    return {**spec, "$schema": "https://vega.github.io/schema/vega-lite/v5.json", "config": {"view": {"stroke": None}}}
+
+
+def preset_name(kind: str) -> str:
+    """W&B cannot update a preset, so a changed spec needs a new name, and an existing name is the same spec."""
+    return f"trackdiag-{kind}-{hashlib.sha256(json.dumps(preset(kind), sort_keys=True).encode()).hexdigest()[:10]}"
+
+
+@functools.cache
+def columns(kind: str) -> list[str]:
+    return sorted({name for what, name in _PLACEHOLDER.findall(json.dumps(preset(kind))) if what == "field"})
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A kind of chart with its rows and texts. `key` names it in the page and in W&B."""
+
+    key: str
+    kind: str
+    rows: list[dict[str, Any]]
+    strings: Mapping[str, str]
+    size: tuple[int, int] = 440, 220
+
+    def spec(self) -> dict[str, Any]:
+        """A whole Vega-Lite spec. Users' text goes in after placeholders are found, so is never taken for one."""
+
+        def filled(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: filled(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [filled(item) for item in value]
+            if isinstance(value, str):
+                return _PLACEHOLDER.sub(lambda m: m[2] if m[1] == "field" else self.strings[m[2]], value)
+            return value
+
+        return {
+            **filled(preset(self.kind)),
+            "width": self.size[0],
+            "height": self.size[1],
+            "datasets": {"wandb": self.rows},
+        }
+
+    def png(self, scale: float = 1.5) -> bytes:
+        import vl_convert
+
+        return vl_convert.vegalite_to_png(self.spec(), scale=scale)
