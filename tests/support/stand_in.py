@@ -26,7 +26,6 @@ class StandIn:
         self.refuse, self.delay = None, 0.0  # an HTTP status or "gone", and seconds
         self.refuse_presets = False
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
-        self._server.handle_error = lambda *_: None  # a client that gave up
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self.variables = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0123456789" * 4}
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -143,10 +142,10 @@ class StandIn:
             case "CreateCustomChart":
                 if self.refuse_presets:
                     raise Conflict(403, "not allowed")
-                if inner["name"] in self.presets:
+                if inner["chartName"] in self.presets:
                     raise Conflict(409, "that name is taken")
-                self.presets[inner["name"]] = json.loads(inner["spec"])
-                return {"createCustomChart": {"chart": {"id": f"{inner['entity']}/{inner['name']}"}}}
+                self.presets[inner["chartName"]] = json.loads(inner["spec"])
+                return {"createCustomChart": {"chart": {"id": f"{inner['entity']}/{inner['chartName']}"}}}
             case "UpsertView2":
                 return {"upsertView": {"view": {"id": "v", "name": given["name"]}, "inserted": True}}
             case "UpsertSweep":

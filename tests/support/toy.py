@@ -61,7 +61,7 @@ def environment(**more):
     return {**own, "PYTHONPATH": str(ROOT), **more}
 
 
-def python(*arguments, check=True, timeout=240, **variables):
+def python(*arguments, check=True, timeout=150, **variables):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment(**variables))
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -33,6 +33,7 @@ def browser():
 @pytest.fixture
 def show(browser):
     page, problems = browser.new_context(offline=True).new_page(), []
+    page.set_default_timeout(15_000)
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
     page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import io
+import queue
 import re
+import threading
 from typing import Any
 
 import PIL.Image
@@ -16,6 +18,8 @@ from trackdiag.views import specs, tables
 from trackdiag.views.charts import RunCharts
 
 MOST_ROWS = 10_000  # W&B cuts a table there without a word
+REGISTER_SECONDS = 10
+_presets: dict[tuple[str, str], dict[str, str | None]] = {}  # by server and entity, then by kind
 MOST_BARS = 30
 MOST_ATTRIBUTIONS, MOST_CHARTS = 6, 32  # with at most 20 rounds of them, a run stays under 1,000 files
 
@@ -52,32 +56,40 @@ def tables_of(report: Report, keys: Keys) -> dict[str, Any]:
     return media
 
 
-_registered: dict[tuple[str, str, str], str | None] = {}
-
-
 def register(entity: str, kind: str) -> str:
     """Register one kind of chart as a preset, unless it is one already. Returns its id."""
     name = specs.preset_name(kind)
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            wandb.Api().create_custom_chart(entity, name, f"trackdiag {kind}", "vega2", "private", specs.preset(kind))
+            outcome.put(None)
+        except Exception as error:  # not a wandb.Error
+            outcome.put(error)
+
+    threading.Thread(target=ask, daemon=True).start()  # the SDK would retry a failing server for minutes
     try:
-        wandb.Api().create_custom_chart(entity, name, f"trackdiag {kind}", "vega2", "private", specs.preset(kind))
-    except Exception as error:  # not a wandb.Error
-        conflict = getattr(getattr(error, "response", None), "http_status", None) == 409
-        if not conflict and not re.search(r"409|already exists|duplicate", str(error), re.IGNORECASE):
-            raise
+        error = outcome.get(timeout=REGISTER_SECONDS)
+    except queue.Empty:
+        raise TimeoutError(f"W&B did not answer in {REGISTER_SECONDS} s") from None
+    conflict = getattr(getattr(error, "response", None), "http_status", None) == 409
+    if error is not None and not conflict and not re.search(r"409|already exists|duplicate", str(error), re.IGNORECASE):
+        raise error
     return f"{entity}/{name}"
 
 
 def _preset_id(run: Any, kind: str) -> str | None:
-    """None if there is no such preset for certain, since a panel on a missing one is empty."""
+    """None unless the preset exists for certain, since a panel on a missing one is empty."""
     if run.offline or not run.entity:
         return None
-    key = run.settings.base_url, run.entity, kind
-    if key not in _registered:
+    known = _presets.setdefault((run.settings.base_url, run.entity), {})
+    if kind not in known and None not in known.values():  # after one failure, the others are not tried
         try:
-            _registered[key] = register(run.entity, kind)
+            known[kind] = register(run.entity, kind)
         except Exception:
-            _registered[key] = None
-    return _registered[key]
+            known[kind] = None
+    return known.get(kind)
 
 
 def media_of(charts: list[specs.Chart], keys: Keys, run: Any, pictures: bool) -> dict[str, Any]:

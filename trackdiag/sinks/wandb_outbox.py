@@ -7,6 +7,7 @@ each row of theirs, and the rest follow their last row when the run finishes. In
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import threading
 import time
@@ -199,11 +200,13 @@ class Outbox:
         axes = dict.fromkeys(row.keys() - {TRANSITIONS}, TRANSITIONS) if TRANSITIONS in row else {}
         # The user may yet log one of these keys, on rows that have no step of ours to draw it against.
         maybe_theirs = set() if commit else set(row)
+        self._busy_since = math.inf  # drawing a picture is slow, but is no sign that W&B has stalled
         for build in builders:
             try:
                 row |= build()
             except Exception as error:
                 self._fail("preparing a row for W&B", error)
+        self._busy_since = time.monotonic()
         if not row:
             return
         if self._used_row is not None and commit and self.run.step == self._used_row:

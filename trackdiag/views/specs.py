@@ -62,17 +62,20 @@ def _in_order(name: str) -> Any:
     return alt.Y(**_n(name), sort=order, title=_text("y"), axis=alt.Axis(labelLimit=220, labelOverlap="greedy"))
 
 
-def _marks(state: str, colour: str, channel: str) -> Any:
-    """The rows in one state, with a legend entry that shows only if there are any."""
-    encoding = {**_n("state"), "scale": alt.Scale(range=[colour]), "title": None}
-    return _rows(state).encode(**{channel: getattr(alt, channel.capitalize())(**encoding)})
+def _key(state: str, colour: str, sign: str, place: int) -> Any:
+    """A label above the plot, only if there are rows in `state`. An empty legend would break the layout."""
+    once = _rows(state).transform_aggregate(rows="count()", groupby=[_n("state")["field"]])
+    label = once.mark_text(align="right", dx=-85 * place, dy=-7, color=colour, fontSize=10, aria=False)
+    return label.encode(x=alt.value("width"), y=alt.value(0), text=alt.value(f"{sign} {state}"))
 
 
 def _rules() -> list[Any]:
     x = alt.X(**_q("x"))
     return [
-        _marks(CHECKPOINT, _DARK_GREY, "stroke").mark_rule(strokeDash=[3, 3]).encode(x=x),
-        _marks(NONFINITE, _ALARM, "stroke").mark_rule(strokeWidth=2).encode(x=x),
+        _rows(NONFINITE).mark_rule(color=_ALARM, strokeWidth=2).encode(x=x),
+        _key(NONFINITE, _ALARM, "|", 1),
+        _rows(CHECKPOINT).mark_rule(color=_DARK_GREY, strokeDash=[3, 3]).encode(x=x),
+        _key(CHECKPOINT, _DARK_GREY, "¦", 0),
     ]
 
 
@@ -82,8 +85,10 @@ def _heatmap(log: bool) -> Any:
         **_q("value"), scale=scale, title=_text("value"), legend=alt.Legend(format=".1~e" if log else ".2~f")
     )
     place = {"x": _samples_axis(), "y": _in_order("row"), "tooltip": _tips("row", "step", "state", numbers=("value",))}
-    marked = [_marks(*state, "fill").mark_rect().encode(**place) for state in ((NONFINITE, _ALARM), (ZERO, _GREY))]
-    return alt.layer(_rows(FINITE).mark_rect().encode(color=colour, **place), *marked).resolve_scale(fill="independent")
+    cells = [_rows(FINITE).mark_rect().encode(color=colour, **place)]
+    for slot, (state, fill, ink) in enumerate([(NONFINITE, _ALARM, _ALARM), (ZERO, _GREY, _DARK_GREY)]):
+        cells += [_rows(state).mark_rect(color=fill).encode(**place), _key(state, ink, "■", slot)]
+    return alt.layer(*cells)
 
 
 def _lines(log: bool, points: bool) -> Any:
@@ -106,21 +111,24 @@ def _lines(log: bool, points: bool) -> Any:
     drawn = _rows(FINITE).encode(x=x, y=y, color=colour)
     line = drawn.mark_line(strokeWidth=1.5).encode(strokeDash=dash, detail=alt.Detail(**_n("line")))
     dots = drawn.mark_circle(size=22 if points else 6, opacity=1).encode(tooltip=tips, color=colour.legend(None))
-    return alt.layer(*_rules(), line, dots).resolve_scale(stroke="independent", color="independent")
+    return alt.layer(*_rules(), line, dots).resolve_scale(color="independent")
 
 
 def _distribution() -> Any:
     y = alt.Y(**_q("low"), title=_text("y"), scale=alt.Scale(zero=False), axis=alt.Axis(format=".4~g"))
     colour = alt.Color(
-        **_q("density"), scale=alt.Scale(scheme="blues", domain=[0, 1]), title=["count, over the", "step's fullest bin"]
+        **_q("density"),
+        scale=alt.Scale(scheme="blues", domain=[0, 1]),
+        title=["count, over the", "step's fullest bin"],
+        legend=alt.Legend(format=".1f"),
     )
     bins = (
         _rows(FINITE)
         .mark_rect(minBandSize=2)
         .encode(x=_samples_axis(), y=y, y2=alt.Y2(field=_n("high")["field"]), color=colour)
     )
-    flagged = _marks(NONFINITE, _ALARM, "fill").mark_point(shape="triangle-down", size=60, opacity=1, strokeWidth=0)
-    return alt.layer(bins, flagged.encode(x=_samples_axis(), y=alt.value(4))).resolve_scale(fill="independent")
+    flagged = _rows(NONFINITE).mark_point(shape="triangle-down", size=60, opacity=1, filled=True, color=_ALARM)
+    return alt.layer(bins, flagged.encode(x=_samples_axis(), y=alt.value(4)), _key(NONFINITE, _ALARM, "▼", 0))
 
 
 def _band() -> Any:
@@ -133,7 +141,7 @@ def _band() -> Any:
     line = known.mark_line(color=COLOURS[0], point=True).encode(
         y=alt.Y(**_q("mean"), **y), tooltip=_tips(numbers=("x", "mean"))
     )
-    return alt.layer(area, line, _rules()[1])
+    return alt.layer(area, line, *_rules()[:2])
 
 
 def _bars() -> Any:
@@ -207,22 +215,20 @@ class Chart:
 
     def spec(self) -> dict[str, Any]:
         """A whole Vega-Lite spec. Users' text goes in after placeholders are found, so is never taken for one."""
+        # With nothing finite to draw, the legend would be empty.
+        bare = bool(self.rows) and not any(row.get("state", FINITE) == FINITE for row in self.rows)
 
         def filled(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: filled(item) for key, item in value.items()}
+                return {key: None if key == "legend" and bare else filled(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [filled(item) for item in value]
             if isinstance(value, str):
                 return _PLACEHOLDER.sub(lambda m: m[2] if m[1] == "field" else self.strings[m[2]], value)
             return value
 
-        return {
-            **filled(preset(self.kind)),
-            "width": self.size[0],
-            "height": self.size[1],
-            "datasets": {"wandb": self.rows},
-        }
+        size = {"width": self.size[0], "height": self.size[1]}
+        return {**filled(preset(self.kind)), **size, "datasets": {"wandb": self.rows}}
 
     def png(self, scale: float = 1.5) -> bytes:
         import vl_convert

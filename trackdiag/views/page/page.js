@@ -86,7 +86,7 @@
       return Promise.all(picker.charts.map(({ key, spec }, i) => {
         const text = spec.title.text.split("\0")[0] + picker.tensors[select.selectedIndex];
         elements[i].hidden = !rows[key].length;
-        return rows[key].length && draw(elements[i], { ...spec, title: { ...spec.title, text }, datasets: { wandb: rows[key] } });
+        return elements[i].hidden || draw(elements[i], { ...spec, title: { ...spec.title, text }, datasets: { wandb: rows[key] } });
       }));
     };
     drawing.push(select.onchange());
