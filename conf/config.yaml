@@ -14,6 +14,7 @@ device: auto # auto, cpu, cuda, cuda:1, mps
 precision: float32 # float32, bfloat16, float16 (with a GradScaler)
 clip_grad_norm: null
 evaluate_every: 50
+stop_on_error: false # end the run at a finding of severity "error"
 tensorboard: false # also write TensorBoard events (extra `tensorboard`)
 resume: null # a run folder to go on in
 
@@ -36,6 +37,8 @@ diagnostics: # the arguments of trackdiag.watch
   include: null
   exclude: null
   saliency: false
+  attention: false
+  rules: {} # by id, false or new thresholds: +diagnostics.rules.dead_units.share=0.95
 
 checkpoint:
   every: 100

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trackdiag.attribution.actions import action_importance, sensitivity, shuffled
     from trackdiag.attribution.saliency import saliency
     from trackdiag.checkpoints import load_checkpoint
+    from trackdiag.diagnosis.engine import Rule, diagnose
     from trackdiag.monitor import Monitor
     from trackdiag.notices import InputError, TrackdiagWarning
     from trackdiag.policy import policy_stats
@@ -29,6 +30,7 @@ _HOMES = {
     "attribution.actions": ("action_importance", "sensitivity", "shuffled"),
     "attribution.saliency": ("saliency",),
     "checkpoints": ("load_checkpoint",),
+    "diagnosis.engine": ("Rule", "diagnose"),
     "monitor": ("Monitor",),
     "notices": ("InputError", "TrackdiagWarning"),
     "policy": ("policy_stats",),
@@ -49,12 +51,14 @@ __all__ = [
     "Monitor",
     "Probe",
     "Report",
+    "Rule",
     "Sink",
     "TensorBoardSink",
     "TensorStats",
     "TrackdiagWarning",
     "ablation",
     "action_importance",
+    "diagnose",
     "experiment",
     "load",
     "load_checkpoint",

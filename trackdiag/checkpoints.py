@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import pickle
 import re
@@ -16,6 +15,7 @@ import torch
 
 from trackdiag.atomic import write_atomically
 from trackdiag.notices import InputError, warn
+from trackdiag.records import without_nan
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
@@ -110,7 +110,7 @@ def save(folder: Path, state: Mapping[str, Any], summary: Mapping[str, Any], kee
         leftover.unlink()
     file = folder / file_name(summary["step"])
     # The summary first: a checkpoint without one would never count as the best.
-    write_atomically(file.with_suffix(".json"), lambda f: f.write(json.dumps(_finite(summary), indent=1).encode()))
+    write_atomically(file.with_suffix(".json"), lambda f: f.write(json.dumps(without_nan(summary), indent=1).encode()))
     try:
         write_atomically(file, lambda f: torch.save({"format_version": FORMAT_VERSION, **summary, **state}, f))
     except (OSError, RuntimeError):
@@ -130,12 +130,3 @@ def discard_after(folder: Path, step: int) -> None:
         if step_of(file) > step:
             file.replace(file.with_suffix(".damaged"))
             file.with_suffix(".json").unlink(missing_ok=True)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

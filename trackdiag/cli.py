@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 import trackdiag
 from trackdiag.notices import InputError, printable, say
+from trackdiag.records import without_nan
 
 
 def train(cfg: Any) -> float:
@@ -37,6 +40,25 @@ def _report(options: argparse.Namespace) -> None:
     print(printable(page.absolute()))
 
 
+def _check(options: argparse.Namespace) -> int:
+    from trackdiag.diagnosis.engine import diagnose
+    from trackdiag.sinks.report import find_runs
+
+    found = []
+    for run in find_runs(options.dirs):
+        if run.record is None or not (run.record.steps or run.record.findings):
+            raise InputError(f"{run.folder} has no samples to check ({run.info.get('error') or run.status})")
+        rerun = options.rerun or not run.record.meta.get("rules")
+        findings = diagnose(run.record) if rerun else run.record.findings
+        found += [(run.folder, finding) for finding in findings if finding.rule not in options.ignore]
+    if options.json:
+        rows = [{"run": str(folder), **dataclasses.asdict(finding)} for folder, finding in found]
+        print(json.dumps(without_nan(rows), indent=1))
+    else:
+        print(printable("\n".join(f"{folder}: {finding}" for folder, finding in found) or "No rule found a fault."))
+    return int(any(finding.severity != "info" for _, finding in found))
+
+
 def _dashboard(options: argparse.Namespace) -> None:
     from trackdiag.sinks.wandb_workspace import build_workspace
 
@@ -53,6 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
     report.add_argument("-o", "--output", metavar="FILE", help="by default report.html, or comparison.html, in DIR")
     report.set_defaults(command=_report)
+
+    check = commands.add_parser("check", help="print a run's findings; exit with 1 if any is a warning or an error")
+    check.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
+    check.add_argument("--json", action="store_true", help="print them as a JSON list")
+    check.add_argument("--ignore", action="append", default=[], metavar="RULE", help="leave a rule's findings out")
+    check.add_argument(
+        "--rerun", action="store_true", help="run the built-in rules again, not read what was found live"
+    )
+    check.set_defaults(command=_check)
 
     dashboard = commands.add_parser("dashboard", help="build a W&B workspace")
     dashboard.add_argument("project", metavar="ENTITY/PROJECT")

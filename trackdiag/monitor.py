@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import itertools
+import math
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +19,17 @@ from trackdiag.capture.assemble import assemble
 from trackdiag.capture.clock import is_due
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.logged import Logged
-from trackdiag.capture.piece import Sample
+from trackdiag.capture.piece import Sample, Wanted
 from trackdiag.capture.ranks import Ranks
 from trackdiag.capture.sampler import Sampler
-from trackdiag.capture.window import Wanted
+from trackdiag.diagnosis.engine import Diagnosis, Rule
+from trackdiag.diagnosis.gradients import SKIPS_IN_A_ROW
+from trackdiag.diagnosis.logged import LossAlarm
 from trackdiag.notices import InputError, Notices, say
 from trackdiag.probes import Probe, run_probe
-from trackdiag.records import Report
+from trackdiag.records import Finding, Report, loss_key
 from trackdiag.sinks import Sink
+from trackdiag.sinks.console import ConsoleSink
 from trackdiag.sinks.queue import WorkQueue
 from trackdiag.sinks.record import RecordSink
 from trackdiag.sinks.wandb import WandbSink
@@ -31,7 +37,7 @@ from trackdiag.sinks.wandb import WandbSink
 DEFAULT_FOLDER = Path("trackdiag-runs")
 STATE_VERSION = 1
 _SAMPLES_BEFORE_MEDIA = 4
-_TOO_MANY_SKIPS = 20  # from its usual start of 2**16, the scale is then below 1
+_SKIPS_WORTH_NOTING = 10
 _NO_STEP = (
     "the watch saw no optimizer step, so it measured nothing. Perhaps training had not begun, the optimizer holds "
     "another model's parameters or copies of them, the weights are updated without a torch.optim.Optimizer, "
@@ -51,6 +57,7 @@ class Monitor:
         wanted: Wanted,
         scaler: Any,
         probes: Sequence[Probe],
+        rules: Mapping[str, Rule],
         sinks: Sequence[Sink],
         run: Any,
         commit: bool,
@@ -66,13 +73,16 @@ class Monitor:
         self._ranks = Ranks(layers.parameters, distributed)
         self._dir, self._record = dir, None  # type: Path | None, RecordSink | None
         self._described = False
-        self._logged_at: tuple[int, set[str]] = 0, set()
+        self._diagnosis, self._has_rules = Diagnosis(rules, self._notices.fault), bool(rules)
+        self._alarm, self._losses = LossAlarm(), deque[Logged](maxlen=8)
+        self._logs_mid_step = False
+        self._logged_at: tuple[int, frozenset[str]] = 0, frozenset()
         self._latest: Report | None = None
         self._wandb = None if run is False else WandbSink(
             run, commit=commit, name=name, first_media=_SAMPLES_BEFORE_MEDIA * max(every, 50), notices=self._notices,
             flush=self._drain,
         )  # fmt: skip
-        self._sinks: list[Sink] = [*([self._wandb] if self._wandb else []), *sinks]
+        self._sinks: list[Sink] = [*([self._wandb] if self._wandb else []), ConsoleSink(), *sinks]
         self._record_tried = self._ranks.will_write()
         if self._record_tried:
             self._open_record()
@@ -100,6 +110,11 @@ class Monitor:
         return self._latest
 
     @property
+    def findings(self) -> list[Finding]:
+        """What the rules have found in the samples that have reached the sinks."""
+        return list(self._diagnosis.findings)
+
+    @property
     def closed(self) -> bool:
         return self._sampler is None
 
@@ -112,9 +127,18 @@ class Monitor:
         logged = Logged(values)
         if self._sampler is None:
             self._notices.once("closed", "log was called after close, and its values were not recorded")
-        elif self._ranks.rank == 0 and not self._forked() and not self._from_a_skipped_step(logged):
+        elif self._ranks.rank == 0 and not self._forked():
+            sampler, (step, keys) = self._sampler, self._logged_at
+            again = step == sampler.step and not keys.isdisjoint(logged.keys)
+            self._logged_at = sampler.step, logged.keys | keys if step == sampler.step else logged.keys
+            self._logs_mid_step |= again
+            # The loss of a step that a scaler skipped must not replace that of the last real one.
+            if (again or not sampler.step) and self._note_skips(sampler):
+                return
             self._find_run()
-            self._queue.put_light(functools.partial(self._deliver_logged, self._sampler.step, logged))
+            self._queue.put_light(functools.partial(self._deliver_logged, sampler.step, logged))
+            if self._has_rules and self._ranks.size == 1:  # ranks must sample together
+                self._watch_the_loss(sampler, logged)
 
     def flush(self) -> None:
         """Return once all samples so far are handed to the sinks."""
@@ -128,7 +152,7 @@ class Monitor:
         if self._sampler is None:
             raise RuntimeError("this monitor is closed")
         self._drain()
-        return {"version": STATE_VERSION, **self._sampler.state_dict()}
+        return {"version": STATE_VERSION, "alarm": dict(vars(self._alarm)), **self._sampler.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, before the first step. A record in `dir` is continued from that step."""
@@ -141,6 +165,8 @@ class Monitor:
         self._sampler.load_state_dict(dict(state))
         if self._record is not None:
             self._record.resume(state["step"])
+            self._diagnosis.resume(self._record.read())
+        vars(self._alarm).update(state["alarm"])
 
     def mark_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Note that a checkpoint was saved at this step, so that charts can show it."""
@@ -161,7 +187,7 @@ class Monitor:
         sampler.close()
         try:
             sampler.send()
-            self._check_skips(sampler)
+            self._note_skips(sampler)
         finally:
             self._step, self._sampler, self._probes = sampler.step, None, []
             del self._model
@@ -199,20 +225,24 @@ class Monitor:
             self._notices.once("fork", "this process was forked after watch, so it is not measured. Call watch in it")
         return os.getpid() != self._pid
 
-    def _from_a_skipped_step(self, logged: Logged) -> bool:
-        """The loss of a step that a scaler skipped must not replace that of the last real one."""
-        if self._sampler is None or self._sampler.scales is None:
-            return False
-        step, keys = self._logged_at
-        again = step == self.step and not keys.isdisjoint(logged.keys)
-        self._logged_at = self.step, logged.keys | (keys if step == self.step else set())
-        return (again or not self.step) and self._check_skips(self._sampler) > 0
-
-    def _check_skips(self, sampler: Sampler) -> int:
+    def _note_skips(self, sampler: Sampler) -> int:
         skips = 0 if sampler.scales is None else sampler.scales.skipped_in_a_row()
-        if skips >= _TOO_MANY_SKIPS:
-            self._notices.once("skips", f"the GradScaler has skipped {skips} steps in a row since step {sampler.step}")
+        if skips >= _SKIPS_WORTH_NOTING:
+            self._queue.put_light(
+                functools.partial(self._deliver_logged, sampler.step, Logged({SKIPS_IN_A_ROW: skips}))
+            )
         return skips
+
+    def _watch_the_loss(self, sampler: Sampler, logged: Logged) -> None:
+        """A loss that jumps or is not finite brings the next sample forward. One still on the device is read later."""
+        if (key := _loss_key(logged.keys)) is not None:
+            self._losses.append(logged)
+        while self._losses and self._losses[0].ready():
+            oldest = self._losses.popleft()
+            loss = oldest.read()[str(key if oldest is logged else _loss_key(oldest.keys))]
+            if self._alarm(loss):
+                sampler.trace_nonfinite |= not math.isfinite(loss)
+                sampler.hurry(at_once=not self._logs_mid_step)
 
     def _sampled(self, sample: Sample) -> None:
         if self._forked():
@@ -272,6 +302,10 @@ class Monitor:
     def _deliver(self, report: Report) -> None:
         if self._ranks.rank == 0:
             self._writable_record()
+            if found := self._diagnosis.observe(report):
+                report = dataclasses.replace(report, findings=found)
+            if report.scalars.get("global/grad_nonfinite") and (sampler := self._sampler) is not None:
+                sampler.trace_nonfinite = True
             for sink in self._sinks:
                 with self._guard(_label(sink)):
                     sink.log(report)
@@ -292,7 +326,7 @@ class Monitor:
                 if not self._record_tried:
                     self._open_record()
                 if self._record is not None:
-                    self._record.describe(model=self._model_name, every=self._every)
+                    self._record.describe(model=self._model_name, every=self._every, rules=self._has_rules)
         return self._record
 
     def _flush_sinks(self) -> None:
@@ -302,14 +336,23 @@ class Monitor:
                     sink.flush()
 
     def _close_sinks(self) -> None:
-        sinks, self._sinks = self._sinks, []
         with contextlib.ExitStack() as stack:  # all of them, even if one raises
-            for sink in reversed(sinks):
+            stack.callback(setattr, self, "_sinks", [])
+            for sink in reversed(self._sinks):
                 stack.callback(self._close_sink, sink)
+            if found := self._diagnosis.finish():
+                self._deliver(Report(self._step, findings=found, sampled=False))
 
     def _close_sink(self, sink: Sink) -> None:
         with self._guard(_label(sink)):
             sink.close()
+
+
+@functools.lru_cache(maxsize=64)
+def _loss_key(keys: frozenset[str]) -> str | None:
+    return (
+        None if any(key.startswith("policy/") for key in keys) else loss_key(sorted(keys))
+    )  # a policy's loss jumps about
 
 
 def _label(sink: Sink) -> str:

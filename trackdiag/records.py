@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -242,6 +243,10 @@ class Finding:
     evidence: Mapping[str, float] = field(default_factory=dict)
     advice: str = ""
 
+    def __str__(self) -> str:
+        title = f"{self.severity} at step {self.step}: {self.rule}" + (f" in {self.where}" if self.where else "")
+        return "\n  ".join(filter(None, (title, self.message, self.advice and f"Try: {self.advice}")))
+
 
 @dataclass(frozen=True)
 class Report:
@@ -314,3 +319,12 @@ def loss_key(keys: Iterable[str]) -> str | None:
     return min(
         losses, key=lambda key: re.fullmatch(r"(?i)(train(ing)?[/_ .])?loss([/_ .]train)?", key) is None, default=None
     )
+
+
+def without_nan(value: Any) -> Any:
+    """`value` with None for each NaN or inf, which JSON lacks."""
+    if isinstance(value, Mapping):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

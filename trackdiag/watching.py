@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from trackdiag.capture.clock import checked_optimizers
 from trackdiag.capture.layers import Layers
-from trackdiag.capture.window import Wanted
+from trackdiag.capture.piece import Wanted
+from trackdiag.diagnosis.engine import Rule, chosen_rules
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.probes import Probe, checked_probes
@@ -43,6 +44,8 @@ def watch(
     strict: bool = False,
     commit: bool = False,
     name: str = "",
+    rules: bool | Mapping[str, Any] | Iterable[Rule] = True,
+    attention: bool = False,
     sinks: Iterable[Sink] = (),
     replay: bool = False,
     distributed: bool = True,
@@ -66,6 +69,8 @@ def watch(
         strict: Raise on a fault in trackdiag, rather than warn and go on.
         commit: Send samples to W&B at once, on rows of their own. This moves the run's step.
         name: Put in W&B keys, to tell several models apart.
+        rules: False for none, a list of further rules, or by rule id: False, new thresholds, or a rule of your own.
+        attention: Also measure the largest attention logit and the attention entropy.
         sinks: Further places for reports to go.
         replay: Measure the activations that torch.compile hides, in a separate eager pass.
         distributed: Pool over the ranks of torch.distributed. False measures this process alone.
@@ -76,7 +81,7 @@ def watch(
     if every < 1:
         raise InputError(f"every must be 1 or more, not {every}")
     flags = {"histograms": histograms, "saliency": saliency, "strict": strict, "commit": commit, "replay": replay}
-    for argument, flag in {**flags, "distributed": distributed}.items():
+    for argument, flag in {**flags, "attention": attention, "distributed": distributed}.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{argument} must be True or False, not {flag!r}")
     if scaler is not None and not isinstance(scaler, GradScaler):
@@ -96,8 +101,10 @@ def watch(
         histograms=histograms,
         saliency=saliency,
         replay=replay,
+        attention=attention,
         update_budget=update_budget_mb * 2**20,
     )
+    chosen = chosen_rules(rules)
     layers = Layers(_as_module(model), include, exclude)
     optimizers, checked = checked_optimizers(optimizer, layers), checked_probes(probes)
 
@@ -123,6 +130,7 @@ def watch(
         wanted=wanted,
         scaler=scaler,
         probes=checked,
+        rules=chosen,
         sinks=sinks,
         run=run,
         commit=commit,

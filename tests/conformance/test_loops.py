@@ -126,10 +126,7 @@ def test_an_optimizer_that_starts_later_joins_at_the_current_step(head_goes_on, 
 def test_a_scaler_that_skips_for_ever_is_told_and_overwrites_no_loss():
     model, scaler = models.mlp(), torch.amp.GradScaler("cpu")
     optimizer = loops.sgd(model)
-    with (
-        pytest.warns(trackdiag.TrackdiagWarning, match="in a row"),
-        trackdiag.watch(model, scaler=scaler, dir="record") as monitor,
-    ):
+    with trackdiag.watch(model, scaler=scaler, dir="record") as monitor:
         for step in range(30):
             optimizer.zero_grad()
             loss = loops.loss_of(model(loops.batch())) * (1 if step < 4 else float("nan"))
@@ -138,6 +135,9 @@ def test_a_scaler_that_skips_for_ever_is_told_and_overwrites_no_loss():
             scaler.update()
             monitor.log({"loss": loss})
     assert (trackdiag.load("record").series("loss").values > 0).tolist() == [True] * 4
+    assert [(f.rule, f.step) for f in monitor.findings] == [("nonfinite", 4)] and "in a row" in monitor.findings[
+        0
+    ].message
 
 
 def test_optimizers_of_different_pace_each_count_their_own_steps(tmp_path):

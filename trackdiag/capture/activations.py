@@ -8,22 +8,25 @@ model goes through its forward pass. That leaves out evaluation, rollouts and re
 from __future__ import annotations
 
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from trackdiag import isolation, nested
-from trackdiag.capture import private, shards
+from trackdiag.capture import attention, origins, private, shards, units
 from trackdiag.capture.backward import Backward, Pass
 from trackdiag.capture.layers import Layers, unwrap
+from trackdiag.capture.measures import Measures
 from trackdiag.capture.output_gradients import on_gradient
+from trackdiag.capture.piece import ACTIVATIONS, Wanted
 from trackdiag.notices import Notices
-from trackdiag.reduce import Partial, reduce
+from trackdiag.reduce import Partial, partials, reduce, to_host
 
 _MOST_LOOSE_CALLS = 200_000  # bounds memory when submodules are called for ever and no backward comes
 
@@ -34,6 +37,9 @@ class Call:
 
     name: str
     output: Partial = field(default_factory=list)
+    measures: dict[str, Any] = field(default_factory=dict)
+    producer: str | None = None  # the module whose output was its first input
+    made_nonfinite: int = 0
     gradients: list[tuple[int, Partial | Tensor]] = field(default_factory=list)
     passes: list[int] = field(default_factory=list)  # by number: a reference would make a cycle that holds tensors
 
@@ -44,15 +50,18 @@ class Forward:
 
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=_MOST_LOOSE_CALLS))
     whole: bool = False
+    bad_input: bool = False
     handles: list[Any] = field(default_factory=list)
 
 
 class Activations:
-    def __init__(
-        self, layers: Layers, backward: Backward, signals: frozenset[str], histograms: bool, notices: Notices
-    ) -> None:
+    def __init__(self, layers: Layers, backward: Backward, wanted: Wanted, notices: Notices) -> None:
         self._layers, self._backward, self._notices = layers, backward, notices
-        self._signals, self._histograms = signals, histograms
+        self._signals, self._histograms = wanted.signals & frozenset(ACTIVATIONS), wanted.histograms
+        self._measures = Measures(layers, wanted.attention) if "act" in wanted.signals else None
+        self._attended: dict[int, dict[str, Any]] = {}  # by the module whose call has not returned yet
+        self._stop_attention = attention.listen(self._attention) if wanted.attention else None
+        self.tracing_nonfinite = False  # worth a wait for the device at each module, once some has been seen
         self._names: dict[int, str] = {}
         self._forward = Forward()
         self._hooked: weakref.WeakSet[Forward] = weakref.WeakSet()
@@ -73,6 +82,17 @@ class Activations:
         for handle in (*self._handles, *(handle for forward in self._hooked for handle in forward.handles)):
             handle.remove()
         private.forget_hook_options(self._handles)
+        if self._stop_attention is not None:
+            self._stop_attention()
+
+    def _attention(self, module: nn.Module, measure: Callable[[], dict[str, Tensor]]) -> None:
+        if id(module) in self._names and not isinstance(module, nn.MultiheadAttention) and not isolation.active():
+            try:
+                if torch.is_grad_enabled():
+                    with private.unobserved():
+                        self._attended[id(module)] = measure()
+            except Exception as error:
+                self._notices.fault("measuring attention", error)
 
     def _next_forward(self) -> None:
         self._forward = Forward()
@@ -100,9 +120,12 @@ class Activations:
             if name is not None:
                 self._layers.ran(name)
                 if torch.is_grad_enabled() and self._signals and self._layers.selected(name):
-                    self._returned(name, output)
+                    self._returned(name, module, args, kwargs, output)
             elif torch.is_grad_enabled() and self._is_model(module) and not private.in_backward():
                 self._forward.whole = True
+                if self._forward.bad_input:  # of the first module; the model's own forward may have made that
+                    with private.unobserved():
+                        self._forward.bad_input = origins.holds_nonfinite((args, kwargs))
                 self._next_forward()
                 for listener in self.after_model:
                     listener(args, kwargs, output)
@@ -113,7 +136,7 @@ class Activations:
         # The module's other calls go too: a part of the step must not pass for the whole.
         self.failed[name] = self._notices.fault("measuring an activation", error)
 
-    def _returned(self, name: str, output: Any) -> None:
+    def _returned(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tensor = nested.first_floating(output)
         if tensor is None or tensor.is_meta or private.is_transformed(tensor) or torch.jit.is_tracing():
             return
@@ -122,12 +145,29 @@ class Activations:
             self._backward.current()
             forward = Forward()
         call = Call(name)
-        if "act" in self._signals:
-            call.output = self._reduce(tensor)
+        if self._measures is not None:
+            with private.unobserved():
+                call.output = reduce([shards.local(tensor)], self._histograms)[0]
+                self._look_closer(forward, call, self._measures, module, (args, kwargs), tensor)
         forward.calls.append(call)
         if tensor.requires_grad:
             forward.handles += on_gradient(tensor, lambda gradient: self._arrived(forward, call, gradient))
             self._hooked.add(forward)
+
+    def _look_closer(
+        self, forward: Forward, call: Call, measures: Measures, module: nn.Module, inputs: Any, output: Tensor
+    ) -> None:
+        first = inputs[0][0] if inputs[0] else None
+        call.producer = origins.producer_of(first)
+        if forward.calls and next(module.children(), None) is None:
+            forward.calls[-1].measures |= measures.of_input(first)
+        call.measures = measures.of_output(call.name, module, *inputs, output) | self._attended.pop(id(module), {})
+        if self.tracing_nonfinite:
+            to_host([call.output])
+        if any(isinstance(row, np.ndarray) and row[partials.FINITE] < row[partials.COUNT] for row in call.output):
+            call.made_nonfinite = origins.made_here(module, inputs, output)
+            if not forward.calls and not private.in_backward():
+                forward.bad_input = origins.holds_nonfinite(inputs)
 
     def _arrived(self, forward: Forward, call: Call, gradient: Tensor | None) -> None:
         if isolation.active():
@@ -169,6 +209,24 @@ class Activations:
                 doubtful.update(call.name for call in own if call.name not in trained)
             calls += own
         return [call for call in calls if call.name not in self.failed and call.name not in doubtful], doubtful
+
+    def measured(self, passes: list[Pass], calls: list[Call]) -> dict[str, Any]:
+        """The scalars that rules need, of `calls`. Most are still on the device."""
+        forwards = list({forward: None for backward in passes for forward in backward.forwards})
+        counted, sites = set(calls), []
+        for forward in forwards:
+            earlier: Counter[str] = Counter()
+            for call in forward.calls:
+                if call.measures and call in counted:
+                    sites.append((call.name, earlier[call.name], call.measures))
+                    earlier[call.name] += 1
+        with private.unobserved():
+            scalars: dict[str, Any] = units.pooled(sites)
+        if any(forward.bad_input for forward in forwards):
+            scalars[f"nonfinite_forward/{origins.INPUT}"] = 1.0
+        elif (maker := max(calls, key=lambda call: call.made_nonfinite, default=None)) and maker.made_nonfinite:
+            scalars[f"nonfinite_forward/{maker.name}"] = 1.0
+        return scalars
 
     def pooled(self, calls: Iterable[Call], passes: list[Pass]) -> dict[str, dict[str, Partial]]:
         """`act` and `act_grad` of each module, pooled over `calls`."""

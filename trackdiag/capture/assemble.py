@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from trackdiag.capture.origins import backward_origin
 from trackdiag.capture.piece import ALONGSIDE, AT_STEP, Piece, Sample
 from trackdiag.records import SIGNALS, Report, StatsTable
 from trackdiag.reduce.partials import summarise
@@ -31,6 +32,11 @@ def assemble(sample: Sample, histograms: bool) -> Report:
             scalars |= _global_scalars(_whole_gradient([own for own in by_piece if "grad" in own]))
             before = _norm(tables["grad"].select(tables[AT_STEP].names))
             scalars["global/clip_factor"] = _norm(tables[AT_STEP]) / before if before else 1.0
+    if not any(key.startswith("nonfinite_forward/") for key in scalars) and scalars.get("global/grad_nonfinite"):
+        forward_is_finite = "act" in tables and not tables["act"].column("nonfinite").any()
+        producers = {name: source for piece in sample.pieces for name, source in piece.producers.items()}
+        if forward_is_finite and (origin := backward_origin(tables, producers)) is not None:
+            scalars[f"nonfinite_backward/{origin}"] = 1.0
     if sample.late:
         scalars = {key: value for key, value in scalars.items() if not key.startswith("global/")}
     shown = sample.pieces[-1].shown

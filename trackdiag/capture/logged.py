@@ -21,7 +21,7 @@ class Logged:
             raise TypeError(f"log takes a mapping such as {{'loss': loss}}, not {type(values).__name__}")
         self._events: list[Any] = []
         self._values = {key: self._kept(key, value) for key, value in _flat(values, "")}
-        self.keys = set(self._values)
+        self.keys = frozenset(self._values)
 
     def _kept(self, key: str, value: Any) -> Any:
         if type(value) is float:
@@ -45,6 +45,11 @@ class Logged:
             return float(value.item())
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(f"log takes numbers and one-element tensors, but {key!r} is a {type(value).__name__}{shape}")
+
+    def ready(self) -> bool:
+        """Whether `read` would return without waiting."""
+        on_host = all(not isinstance(value, Tensor) or value.is_cpu for value in self._values.values())
+        return on_host and all(event.query() for event in self._events)
 
     def read(self) -> dict[str, float]:
         for event in self._events:

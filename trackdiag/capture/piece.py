@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from trackdiag.records import FeatureScores
 from trackdiag.reduce import Partial
@@ -22,6 +23,8 @@ class Piece:
     loss_scale: float | None = 1.0  # None: a scaler is at work, and was not given to us
     scale_at_step: float = 1.0  # a fused optimizer gets gradients that are still scaled
     scalars: dict[str, float] = field(default_factory=dict)
+    measures: dict[str, Any] = field(default_factory=dict)  # scalars that may still be on the device
+    producers: dict[str, str] = field(default_factory=dict)  # for each module, the one whose output it took
     attributions: dict[str, FeatureScores] = field(default_factory=dict)
     withheld: dict[str, str] = field(default_factory=dict)
     estimated: dict[str, str] = field(default_factory=dict)
@@ -38,3 +41,15 @@ class Sample:
     step: int
     pieces: list[Piece]
     late: bool  # a faster optimizer has already been past this number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What a sample is to hold."""
+
+    signals: frozenset[str]
+    histograms: bool
+    saliency: bool
+    replay: bool
+    attention: bool
+    update_budget: float

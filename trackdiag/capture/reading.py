@@ -13,11 +13,11 @@ from trackdiag.capture import private, shards
 from trackdiag.capture.backward import Pass
 from trackdiag.capture.clock import Track
 from trackdiag.capture.layers import Layers, parent
-from trackdiag.capture.piece import ACTIVATIONS, Piece
+from trackdiag.capture.piece import ACTIVATIONS, Piece, Wanted
 from trackdiag.capture.updates import Updates
-from trackdiag.capture.window import Wanted, Window, reduce_named
+from trackdiag.capture.window import Window, reduce_named
 from trackdiag.notices import Notices
-from trackdiag.reduce import to_host
+from trackdiag.reduce import Numbers, to_host
 
 
 class Reading:
@@ -62,6 +62,9 @@ class Reading:
             for signal in signals - set(ACTIVATIONS):
                 piece.withhold(signal, "FSDP1 and DeepSpeed stage 3 hold parameters in pieces that cannot be read")
         piece.sharded = {name for name, p in self._layers.parameters.items() if shards.is_sharded(p)}
+        trained = [p for p in self.parameters.values() if id(p) in self.track.held and p.requires_grad]
+        if trained:  # of the type that most weights have: norms often stay in float32
+            piece.scalars["global/weight_epsilon"] = torch.finfo(max(trained, key=torch.numel).dtype).eps
         selected = {name: p for name, p in self.parameters.items() if self._layers.selected(name)}
         if "param" in signals:
             with self._measuring("param"):
@@ -81,6 +84,9 @@ class Reading:
         if window is None:
             self._withhold_passes("this optimizer's step was not expected, so the hooks were off during its passes")
             return
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and id(parameter) not in self._held_at_all and self._layers.selected(name):
+                self.piece.scalars[f"outside_optimizer/{parent(name) or name}"] = 1.0
         with self._measuring("grad"):
             window.read_gradients(self.piece, self.parameters, self.track.held)
         if private.in_backward():  # an optimizer that steps inside backward: the rest of the pass is yet to come
@@ -124,6 +130,8 @@ class Reading:
             self._read_activations(window, [self._running])
         partials = [partial for table in piece.partials.values() for partial in table.values()]
         with private.unobserved():
+            numbers = Numbers(piece.measures)
+            partials += numbers.partials
             if self._updates is None or "update" in piece.withheld:
                 to_host(partials)
             else:
@@ -133,6 +141,8 @@ class Reading:
                         f"from about one value in {self._updates.least_stride} of each large tensor, "
                         "to keep the copy within update_budget_mb"
                     )
+        piece.scalars |= numbers.read()
+        piece.measures = {}
         names = (*self._layers.parameters, *self._layers.modules)
         piece.shown = self._layers.in_forward_order(filter(self._layers.selected, names))
         return piece

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from trackdiag.capture import private
 from trackdiag.capture.clock import Call, Clock, Track, held_by, is_due
 from trackdiag.capture.layers import Layers
-from trackdiag.capture.piece import Piece, Sample
+from trackdiag.capture.piece import Piece, Sample, Wanted
 from trackdiag.capture.reading import Reading
 from trackdiag.capture.scaling import ScaleHistory, stepped_by_scaler
-from trackdiag.capture.window import Wanted, Window
+from trackdiag.capture.window import Window
 from trackdiag.notices import Notices
 
 # While some trainable parameters have no optimizer, the hooks stay on this many steps for one that steps less often.
@@ -51,6 +51,8 @@ class Sampler:
         self._gathering: Sample | None = None
         self._last_sent = 0
         self._closed = False
+        self.trace_nonfinite = False
+        self._hurried: dict[Track, int] = {}  # to be sampled off the cadence, and its count when that was asked
         self._window: Window | None = None
         self._arm()
         self._clock = Clock(layers, optimizers, self, notices)
@@ -80,6 +82,16 @@ class Sampler:
         self._expect_until = self.step + _LOOK_FOR_OPTIMIZERS
         if self.scales is not None:
             self.scales.skipped = state["skipped"]
+
+    def hurry(self, at_once: bool) -> None:
+        """Bring the next sample forward: to the coming step, or with `at_once=False` to the one after it."""
+        for track in self._clock.tracks:
+            if track.followed and track.active and not track.wanted and self.step - track.count < _LOOK_FOR_OPTIMIZERS:
+                self._hurried[track] = track.count
+                if at_once:
+                    track.wanted = track.hooked = True
+                    self._waiting[track] = self.step
+                    self._arm().stepped(track.held)
 
     def found(self, track: Track) -> None:
         if not track.followed:
@@ -123,6 +135,13 @@ class Sampler:
             track.wanted = is_due(track.count + 1, self._every)
         if self.scales is not None and (track.count >= self.step or track.wanted):
             self.scales.observe()
+        if self._hurried and track in self._hurried and track.wanted:
+            # The request may have come after this step's forward or backward. Then the next step is the one.
+            has_closure = len(call[0]) > 1 or call[1].get("closure") is not None
+            late = self._hurried[track] == track.count and not has_closure
+            if late and not (self._window is not None and self._window.saw_whole_pass(track.held)):
+                return None
+            del self._hurried[track]
         return self._begin_reading(track, optimizer, call) if track.wanted else None
 
     def _begin_reading(self, track: Track, optimizer: Optimizer, call: Call) -> Call | None:
@@ -168,7 +187,7 @@ class Sampler:
             return
         reading, self._reading = self._reading, None
         track.count += 1
-        track.wanted = is_due(track.count + 1, self._every)
+        track.wanted = is_due(track.count + 1, self._every) or track in self._hurried
         advanced = track.count > self.step
         if advanced:
             self.step = track.count
@@ -230,7 +249,7 @@ class Sampler:
             if self.scales is not None:
                 self._window.backward.may_skip = True
                 self._window.backward.on_begin.append(self.scales.begin)
-        self._window.arm()
+        self._window.arm(self.trace_nonfinite)
         return self._window
 
     def _disarm(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from trackdiag.capture.activations import Activations
 from trackdiag.capture.backward import MOST_PASSES, Backward, Pass
 from trackdiag.capture.layers import Layers, parent, unwrap
 from trackdiag.capture.model_calls import ModelCalls
-from trackdiag.capture.piece import ACTIVATIONS, ALONGSIDE, AT_STEP, Piece
+from trackdiag.capture.piece import ACTIVATIONS, ALONGSIDE, AT_STEP, Piece, Wanted
 from trackdiag.notices import InputError, Notices
 from trackdiag.reduce import Partial, reduce
 
@@ -23,17 +22,6 @@ _COMPILED = (
     "For torch.compile(model), watch(..., replay=True) measures them in a separate eager pass"
 )
 _REPLAYED = "from an eager rerun of the compiled pass: rounding differs, and so may dropout's draws"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wanted:
-    """What a sample is to hold."""
-
-    signals: frozenset[str]
-    histograms: bool
-    saliency: bool
-    replay: bool
-    update_budget: float
 
 
 class Window:
@@ -46,15 +34,16 @@ class Window:
         self._activations: Activations | None = None
         self._model_calls = ModelCalls(layers, self.backward, wanted.replay)
         if (self._activation_signals or wanted.saliency) and private.can_follow_backward():
-            self._activations = Activations(layers, self.backward, self._activation_signals, wanted.histograms, notices)
+            self._activations = Activations(layers, self.backward, wanted, notices)
             if wanted.saliency or wanted.replay:
                 self._activations.before_model.append(self._model_calls.before)
                 self._activations.after_model.append(self._model_calls.after)
 
-    def arm(self) -> None:
+    def arm(self, trace_nonfinite: bool) -> None:
         """Hook whatever the model has gained since the last call."""
         if self._activations is not None:
             self._activations.arm()
+            self._activations.tracing_nonfinite = trace_nonfinite
         if (self._activation_signals or "grad" in self._wanted.signals) and private.can_follow_backward():
             self.backward.arm()
 
@@ -107,8 +96,16 @@ class Window:
         own = {name: partial for name, partial in piece.partials["grad"].items() if id(parameters[name]) in held}
         piece.partials[AT_STEP] = own | reduce_named({name: gradients[name] for name in early if name in own}, False)
         piece.partials[ALONGSIDE] = {n: g for one in passes for n, g in one.gradients.items() if n not in parameters}
+        if passes and own:
+            carried = sum(id(parameters[name]) in self.backward.carried_over for name in own)
+            piece.scalars["global/stale_gradients"] = carried / len(own)
         if not early and piece.loss_scale is not None:
             piece.loss_scale = piece.scale_at_step
+
+    def saw_whole_pass(self, held: set[int]) -> bool:
+        if not self.backward.hooked:  # nothing is measured of the passes
+            return True
+        return private.in_backward() or any(not self._activation_signals or p.forwards for p in self.passes_of(held))
 
     def passes_of(self, held: set[int]) -> list[Pass]:
         """The passes that made the gradients which an optimizer is about to use."""
@@ -135,7 +132,12 @@ class Window:
                 f"{min(filter(owns, doubtful))} gets no gradient, and also ran in a pass that was not trained on. "
                 "Evaluate under torch.no_grad(), or call the model itself"
             )
-        pools = activations.pooled((call for call in calls if owns(call.name)), passes)
+        own = [call for call in calls if owns(call.name)]
+        pools = activations.pooled(own, passes)
+        piece.measures |= activations.measured(passes, own)
+        piece.producers = {call.name: call.producer for call in own if call.producer is not None}
+        if self._wanted.attention and not any(key.startswith("attention_logit/") for key in piece.measures):
+            piece.withheld["attention"] = "neither nn.MultiheadAttention nor F.scaled_dot_product_attention was called"
         seen = {call.name for call in calls} | doubtful | activations.failed.keys()
         activations.failed = {name: why for name, why in activations.failed.items() if name and not owns(name)}
         if self._hidden_code(seen, passes):

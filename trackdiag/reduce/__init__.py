@@ -7,7 +7,7 @@ at once, and `partials.summarise` turns them into `TensorStats`.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -62,3 +62,26 @@ def to_host(sample: Iterable[Partial]) -> None:
     waiting = [(p, i, row) for p in sample for i, row in enumerate(p) if isinstance(row, DeviceRow)]
     for (partial, index, _), values in zip(waiting, batched.fetch([row for *_, row in waiting]), strict=True):
         partial[index] = values
+
+
+class Numbers:
+    """Single values that cross to the host in the same transfer as a sample's rows."""
+
+    def __init__(self, values: Mapping[str, Tensor | float]) -> None:
+        self._values = dict(values)
+        self._keys: dict[torch.device, list[str]] = defaultdict(list)
+        for key, value in values.items():
+            if isinstance(value, Tensor) and not value.is_mps and reducer_for(value.device) is batched.reduce:
+                self._keys[value.device].append(key)
+        self.partials: list[Partial] = []
+        for keys in self._keys.values():
+            vector, width = torch.stack([self._values.pop(key) for key in keys]).double(), partials.WIDTH - 1  # type: ignore[misc]
+            block = torch.nn.functional.pad(vector, (0, -len(vector) % width)).view(-1, width)
+            self.partials.append([DeviceRow(block, index, 0) for index in range(len(block))])
+
+    def read(self) -> dict[str, float]:
+        """Call after `to_host` on `partials`."""
+        values = {key: float(value) for key, value in self._values.items()}
+        for keys, rows in zip(self._keys.values(), self.partials, strict=True):
+            values.update(zip(keys, np.array(rows)[:, 1:].ravel().tolist(), strict=False))
+        return values

@@ -23,7 +23,6 @@ _SCALARS = {
     "act_grad": ("rms",),
 }
 _MODULE_SIGNALS = ("act", "act_grad")
-_PER_LAYER = ("part_grad_norm", "dead_units", "dormant_units", "saturation", "token_similarity", "sample_similarity")
 
 
 class Keys:
@@ -72,7 +71,11 @@ class Keys:
         for key, value in report.scalars.items():
             section, slash, name = key.partition("/")
             counts[section] = counts.get(section, 0) + 1
-            if section in _PER_LAYER and (counts[section] > MOST_TENSORS or not self._chosen[True].get(name, True)):
+            if (
+                report.sampled
+                and section != "global"
+                and (counts[section] > MOST_TENSORS or not self._chosen[True].get(name, True))
+            ):
                 continue
             values[self.key(section, name) if slash and report.sampled else key] = value
         return values

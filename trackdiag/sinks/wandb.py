@@ -6,11 +6,11 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trackdiag.notices import Notices
-from trackdiag.records import Record, Report
+from trackdiag.records import Finding, Record, Report
 from trackdiag.sinks.keys import Keys
 from trackdiag.sinks.wandb_outbox import Outbox, is_open, outbox_of
 from trackdiag.views.tables import brought_up_to_date
@@ -27,6 +27,7 @@ class WandbSink:
         self._outbox: Outbox | None = None
         self._keys = Keys(notices)
         self._latest = Report(0)
+        self._findings: list[Finding] = []
         self._tables_are_of: Report | None = None
         self._finished = False
         self._next_media = first_media
@@ -64,6 +65,10 @@ class WandbSink:
         outbox = self._outbox
         if outbox is None or outbox.closed:
             return
+        if report.findings:
+            self._findings += report.findings
+            outbox.put_job(functools.partial(_announce, report.findings, list(self._findings), self._keys))
+            outbox.put_sample(report.step, functools.partial(_findings_table, list(self._findings), self._keys))
         if not report.sampled:
             outbox.put_logged(report.step, report.scalars)
             return
@@ -82,6 +87,8 @@ class WandbSink:
         from trackdiag.sinks.wandb_media import charts_of, tables_of
 
         self._finished = final
+        if final:
+            outbox.put_job(functools.partial(_announce, (), list(self._findings), keys))
         if self._tables_are_of is not latest:
             self._tables_are_of = latest
             outbox.put_sample(latest.step, functools.partial(tables_of, latest, keys))
@@ -113,3 +120,18 @@ def row_of(report: Report, keys: Keys) -> dict[str, Any]:
     for key, counts, edges in keys.histograms(report):
         row[key] = wandb.Histogram(np_histogram=(counts, edges))
     return row
+
+
+def _announce(new: Sequence[Finding], so_far: Sequence[Finding], keys: Keys, run: Any) -> None:
+    run.summary[keys.key("trackdiag", "findings")] = sum(finding.severity != "info" for finding in so_far)
+    for finding in new:
+        if finding.severity != "info":
+            level = "ERROR" if finding.severity == "error" else "WARN"
+            run.alert(f"trackdiag: {finding.rule}"[:64], str(finding)[:4096], level)
+
+
+def _findings_table(findings: Sequence[Finding], keys: Keys) -> dict[str, Any]:
+    from trackdiag.sinks.wandb_media import media_key, table_of
+
+    columns = ("step", "severity", "rule", "where", "message", "advice")
+    return {media_key(keys, "tables", "findings"): table_of([{c: getattr(f, c) for c in columns} for f in findings])}

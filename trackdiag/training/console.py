@@ -57,6 +57,10 @@ def print_summary(history: History, metrics: Mapping[str, float], files: Mapping
             console.print(terminal.layer_table(history.report(step)))
         for name, steps in history.attribution_steps().items():
             console.print(terminal.ranked_table(f"{name} at step {steps[-1]}", history.attributions(steps[-1])[name]))
+        for finding in history.findings:
+            console.print(terminal.text(finding, "" if finding.severity == "info" else "bold red"), soft_wrap=True)
+        if history.meta.get("rules") and not history.findings:
+            console.print("No rule found a fault.")
     console.print(terminal.text(_describe(metrics), "bold"), soft_wrap=True)
     for label, path in files.items():
         console.print(terminal.text(f"{label + ':':<13}{path}"), soft_wrap=True)

@@ -14,6 +14,7 @@ from torch import nn
 
 from trackdiag import checkpoints, isolation, run_file
 from trackdiag.capture.layers import Layers
+from trackdiag.diagnosis.engine import chosen_rules
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.sinks.history import load
@@ -27,6 +28,10 @@ from trackdiag.views import tables
 from trackdiag.watching import checked_signals
 
 _RANKS_AGREE_EVERY = 10  # steps between asking whether any rank was told to stop
+
+
+class Stopped(InputError):
+    """`stop_on_error` ended the run. The cause has been told, so the command line needs no traceback."""
 
 
 class Job:
@@ -56,6 +61,7 @@ class Job:
             self.watch_options["sinks"] = [TensorBoardSink(run_folder(cfg) / "tensorboard")]
         try:
             checked_signals(self.watch_options["signals"])
+            chosen_rules(self.watch_options["rules"])
             Layers(self.model, self.watch_options["include"], self.watch_options["exclude"])
         except (InputError, TypeError) as error:
             raise InputError(f"in diagnostics: {error}") from None
@@ -116,6 +122,8 @@ class Job:
                 monitor.log({**values, **evaluated} if scheduled or self.step == cfg.steps else values)
                 latest |= values | evaluated
                 show(self.step, {key: latest[key] for key in ("train/loss", self.task.metric) if key in latest})
+                if cfg.stop_on_error:
+                    self._stop_at_an_error(monitor, saving)
                 if saving:
                     self.metrics = {key: float(value) for key, value in latest.items()}
                     self._save(monitor, run)
@@ -157,6 +165,19 @@ class Job:
             return own
         return max(ranks.gathered(own)) if self.step % _RANKS_AGREE_EVERY == 0 else 0
 
+    def _stop_at_an_error(self, monitor: Monitor, saving: bool) -> None:
+        if saving:  # so that a checkpoint from after the fault never takes a good one's place
+            monitor.flush()
+        elif ranks.world_size() > 1 and self.step % _RANKS_AGREE_EVERY:
+            return
+        rule = ranks.gathered(next((f.rule for f in monitor.findings if f.severity == "error"), None))[0]
+        if rule is not None:
+            kept = [] if self._folder is None else checkpoints.saved(self._folder / checkpoints.FOLDER)
+            last = f"The last checkpoint before it is {kept[-1]}" if kept else "No checkpoint was written before it"
+            monitor.flush()
+            self.summarise()
+            raise Stopped(f"stopped at step {self.step} on the finding {rule}. {last}")
+
     def _evaluate(self) -> dict[str, float]:
         with isolation.isolated(self.model):
             return dict(self.task.evaluate())
@@ -164,6 +185,9 @@ class Job:
     def _save(self, monitor: Monitor, run: Any) -> None:
         random_states = ranks.gathered(isolation.random_state())
         if ranks.rank() or self._folder is None:
+            return
+        if not all(bool(parameter.isfinite().all()) for parameter in self.model.parameters()):
+            say(f"the weights at step {self.step} hold NaN or inf, so they are not saved over the good checkpoints")
             return
         file = self._folder / checkpoints.FOLDER / checkpoints.file_name(self.step)
         monitor.mark_checkpoint(file)

@@ -9,7 +9,16 @@ from trackdiag import run_file
 from trackdiag.notices import InputError
 
 # Everything else decides what the weights and the optimizer's state mean.
-_MAY_CHANGE = ("steps", "resume", "device", "evaluate_every", "tensorboard", "clip_grad_norm", "optimizer.lr")
+_MAY_CHANGE = (
+    "steps",
+    "resume",
+    "device",
+    "evaluate_every",
+    "stop_on_error",
+    "tensorboard",
+    "clip_grad_norm",
+    "optimizer.lr",
+)
 _MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
 
 

@@ -62,6 +62,8 @@ class Diagnostics:
     include: Any
     exclude: Any
     saliency: bool
+    attention: bool
+    rules: Any
 
 
 @dataclass
@@ -91,6 +93,7 @@ class Config:
     precision: Precision
     clip_grad_norm: float | None
     evaluate_every: int
+    stop_on_error: bool
     tensorboard: bool
     resume: str | None
     norm: Norm

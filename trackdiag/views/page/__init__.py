@@ -85,6 +85,8 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def _headline(record: Record) -> str:
+    if not record.meta.get("rules", True):
+        return "The rules were off in this run. `trackdiag check` runs them on its record."
     count = sum(finding.severity != "info" for finding in record.findings)
     return f"{count} finding{'s' * (count > 1)} to look at." if count else "No rule found a fault in this run."
 

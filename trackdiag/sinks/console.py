@@ -1,0 +1,15 @@
+"""Findings, on standard error as they occur."""
+
+from __future__ import annotations
+
+from trackdiag.notices import say
+from trackdiag.records import Report
+
+
+class ConsoleSink:
+    def log(self, report: Report) -> None:
+        for finding in report.findings:
+            say(str(finding))
+
+    def close(self) -> None:
+        pass
