@@ -19,7 +19,11 @@ def wandb_stays_here(tmp_path_factory):
         del os.environ[name]
     os.environ.update({f"WANDB_{kind}_DIR": str(home) for kind in ("DATA", "CACHE", "CONFIG")})
     os.environ.update(
-        NETRC=str(home / "netrc"), WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
+        NETRC=str(home / "netrc"),
+        WANDB_ERROR_REPORTING="false",
+        WANDB_SILENT="true",
+        OMP_NUM_THREADS="1",
+        TRACKDIAG_REDUCER="fused",
     )
 
 
@@ -46,3 +50,8 @@ def stand_in():
     server = StandIn()
     yield server
     server.close()
+
+
+@pytest.fixture(params=["fused", "plain"])
+def each_reducer(request, monkeypatch):
+    monkeypatch.setenv("TRACKDIAG_REDUCER", request.param)

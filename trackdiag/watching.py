@@ -21,6 +21,7 @@ from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.probes import Probe, checked_probes
 from trackdiag.records import SIGNALS
+from trackdiag.reduce import reducer_for
 from trackdiag.sinks import Sink
 
 _open: dict[tuple[Any, ...], Monitor] = {}  # by parameters, `dir` and parameter names
@@ -108,6 +109,7 @@ def watch(
     layers = Layers(_as_module(model), include, exclude)
     optimizers, checked = checked_optimizers(optimizer, layers), checked_probes(probes)
 
+    reducer_for(next(iter(layers.parameters.values())).device)  # loads the kernel now, not in the first step
     folder = None if dir is None else Path(dir).expanduser().absolute()
     key = frozenset(map(id, layers.parameters.values())), folder, tuple(layers.parameters)
     for earlier, monitor in list(_open.items()):

@@ -9,6 +9,7 @@ from tests.conformance import loops, models, oracle
 from tests.conformance.oracle import check
 from trackdiag.capture import private
 
+pytestmark = pytest.mark.usefixtures("each_reducer")
 SINGLES = [(habit,) for group in loops.HABITS for habit in group]
 PAIRS = [pair for groups in itertools.combinations(loops.HABITS, 2) for pair in itertools.product(*groups)]
 CROWDS = [

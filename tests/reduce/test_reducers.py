@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from trackdiag import reduce
-from trackdiag.reduce import batched, plain
+from trackdiag.reduce import batched, fused, plain
 from trackdiag.reduce.partials import summarise
 
 
-@pytest.fixture(params=[plain, batched], ids=lambda module: module.__name__.rpartition(".")[2], autouse=True)
+@pytest.fixture(params=[plain, fused, batched], ids=lambda module: module.__name__.rpartition(".")[2], autouse=True)
 def reducer(request, monkeypatch):
+    monkeypatch.setenv("TRACKDIAG_REDUCER", "fused")
+    assert fused.ready()
     monkeypatch.setattr(reduce, "reducer_for", lambda _: request.param.reduce)
 
 
@@ -74,6 +76,23 @@ def test_any_spread_on_any_mean(dtype, mean, power, sizes):
         (mean + 10.0**power * torch.randn(size, generator=generator, dtype=torch.float64)).to(dtype) for size in sizes
     ]
     assert_true_of(stats_of(*parts), torch.cat(parts).double().numpy())
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, math.nan]), st.integers(-30, 30), st.integers(1, 9000)), min_size=1, max_size=5
+    )
+)
+def test_a_range_that_grows_along_the_tensor(stretches):
+    tensor = torch.cat([noise * torch.randn(size) * 10.0**power + (power > 0) for noise, power, size in stretches])
+    assert_true_of(stats_of(tensor), tensor.double().numpy())
+
+
+def test_tensors_that_are_cut_among_threads(request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(3)
+    parts = [torch.randn(1_000_001), torch.randn(7) + 9, torch.randn(900_000).bfloat16()]
+    assert_true_of(stats_of(*parts), torch.cat([part.double() for part in parts]).numpy())
 
 
 def test_a_bin_holds_more_than_float32_can_count():

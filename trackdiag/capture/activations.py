@@ -65,6 +65,7 @@ class Activations:
         self._names: dict[int, str] = {}
         self._forward = Forward()
         self._hooked: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._last: tuple[Callable[[], Any], Any, Partial] = lambda: None, None, []
         self.failed: dict[str, str] = {}
         self.before_model: list[Callable[[tuple[Any, ...]], None]] = []
         self.after_model: list[Callable[[tuple[Any, ...], dict[str, Any], Any], None]] = []
@@ -95,6 +96,7 @@ class Activations:
                 self._notices.fault("measuring attention", error)
 
     def _next_forward(self) -> None:
+        self._last = lambda: None, None, []
         self._forward = Forward()
 
     def _is_model(self, module: nn.Module) -> bool:
@@ -146,8 +148,8 @@ class Activations:
             forward = Forward()
         call = Call(name)
         if self._measures is not None:
+            call.output = self._reduce(tensor)
             with private.unobserved():
-                call.output = reduce([shards.local(tensor)], self._histograms)[0]
                 self._look_closer(forward, call, self._measures, module, (args, kwargs), tensor)
         forward.calls.append(call)
         if tensor.requires_grad:
@@ -189,8 +191,15 @@ class Activations:
             self._fail(call.name, error)
 
     def _reduce(self, tensor: Tensor) -> Partial:
+        """A container often returns what its last child did, and so gets the same gradient: each is reduced once."""
         with private.unobserved():
-            return reduce([shards.local(tensor)], self._histograms)[0]
+            plain = type(tensor) is Tensor and tensor.layout is torch.strided
+            state = (private.version(tensor), tensor.data_ptr()) if plain else None
+            last, last_state, partial = self._last
+            if last() is not tensor or state is None or state != last_state:
+                partial = reduce([shards.local(tensor)], self._histograms)[0]
+                self._last = weakref.ref(tensor), state, partial
+        return list(partial)
 
     def calls_in(self, passes: list[Pass]) -> tuple[list[Call], set[str]]:
         """The calls that `passes` trained on, in forward order, and the modules of which that cannot be told."""

@@ -137,7 +137,8 @@ class Backward:
 
     def _forget_cleared(self, accumulated: Tensor | None) -> None:
         """Drop what `zero_grad` has wiped since the last pass."""
-        tracked = self._stepped.union(*(earlier.reached for earlier in self.passes))
+        pending = set().union(*(earlier.reached for earlier in self.passes))
+        tracked = pending | self._stepped
         cleared, doubtful = set(), {}
         for parameter in self._layers.parameters.values():
             if id(parameter) not in tracked or parameter is accumulated:
@@ -148,7 +149,7 @@ class Backward:
             # worth a wait for the device, unless a scaler may have skipped a step there.
             elif self._stepped_since_backward or self.may_skip or parameter.is_cpu or not self._unchanged(parameter):
                 doubtful[id(parameter)] = parameter.grad
-        cleared |= _all_zero(doubtful)
+        cleared |= _all_zero(doubtful, pending)
         self.carried_over |= (self._stepped & doubtful.keys()) - cleared
         self.carried_over -= cleared
         self._stepped, self._stepped_since_backward = set(), False
@@ -194,11 +195,17 @@ class Backward:
         self._stepped_since_backward = True
 
 
-def _all_zero(gradients: dict[int, Tensor]) -> set[int]:
-    """One read of each device, and only where gradients were not set to None."""
+def _all_zero(gradients: dict[int, Tensor], exactly: set[int]) -> set[int]:
+    """One read of each device, and only where gradients were not set to None.
+
+    Those not in `exactly` serve only to notice a missing `zero_grad`, for which their first values are enough.
+    """
     zero: set[int] = set()
     with private.unobserved():
-        flags = {key: _any(shards.local(g.coalesce().values() if g.is_sparse else g)) for key, g in gradients.items()}
+        flags = {
+            key: _any(shards.local(g.coalesce().values() if g.is_sparse else g), key in exactly)
+            for key, g in gradients.items()
+        }
         for device in {flag.device for flag in flags.values()}:
             keys = [key for key, flag in flags.items() if flag.device == device]
             values = torch.stack([flags[key] for key in keys]).tolist()
@@ -206,7 +213,9 @@ def _all_zero(gradients: dict[int, Tensor]) -> set[int]:
     return zero
 
 
-def _any(values: Tensor) -> Tensor:
-    if values.is_cpu and values.is_contiguous() and (head := values.view(-1)[:64].any()):
-        return head  # the usual case, without reading the rest
+def _any(values: Tensor, exactly: bool) -> Tensor:
+    if values.is_contiguous() and (values.is_cpu or not exactly):
+        head = values.view(-1)[:1024].any()
+        if not exactly or head:  # the usual case, without reading the rest
+            return head
     return values.any()

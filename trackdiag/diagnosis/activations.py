@@ -73,7 +73,7 @@ class RepresentationCollapse:
             return  # too deep for its initialisation from the first step: that is vanishing_gradients
         level = self.similarity
         blocks = always(reports, 2, lambda report: self._collapsed(report, level))
-        if not blocks and (ratios := depth_ratios(history, 2)) and max(ratios) < 1e-3 <= first_to_last(first):
+        if not blocks and (ratios := depth_ratios(reports[-2:])) and max(ratios) < 1e-3 <= first_to_last(first):
             level = self.noisy_similarity
             blocks = always(reports, 2, lambda report: self._collapsed(report, level))
         if not blocks:
@@ -82,7 +82,7 @@ class RepresentationCollapse:
         evidence = {
             m: scalars[f"{m}/{where}"] for m in ("token_similarity", "sample_similarity") if f"{m}/{where}" in scalars
         }
-        for ratio in depth_ratios(history, 1):
+        for ratio in depth_ratios(reports[-1:]):
             evidence["first:last gradient"] = ratio
         tokens = evidence.get("token_similarity", 0) >= level
         advice = "Warm the learning rate up or lower it, or put the norm before each block (pre-norm)."

@@ -24,9 +24,9 @@ class Rule(Protocol):
 BUILT_IN: dict[str, Any] = {
     "stale_gradients": gradients.StaleGradients(),
     "exploding_gradients": gradients.ExplodingGradients(),
-    "nonfinite": gradients.Nonfinite(),
     "attention_logit_growth": activations.AttentionLogitGrowth(),
     "update_too_large": updates.UpdateTooLarge(),
+    "nonfinite": gradients.Nonfinite(),
     "policy_jump": logged.PolicyJump(),
     "entropy_collapse": logged.EntropyCollapse(),
     "dead_units": activations.DeadUnits(),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trackdiag.diagnosis.reading import always, first_to_last, gradient_profile, is_learning, listed, module_of, section
 from trackdiag.diagnosis.trace import Trace
+from trackdiag.diagnosis.updates import UpdateTooLarge, first_step_ratio
 from trackdiag.records import Finding, Report
 
 SKIPS_IN_A_ROW = "global/skipped_in_a_row"
@@ -72,12 +73,10 @@ class Nonfinite:
         return Finding("nonfinite", "error", where, step, message, evidence, advice)
 
 
-def depth_ratios(history: Trace, samples: int) -> list[float]:
-    """First layers' gradient over the last ones', in each of the latest samples. Empty for a shallow model."""
-    profiles = [list(gradient_profile(report).values()) for report in history.reports[-samples:]]
-    if len(profiles) < samples or min(map(len, profiles)) < _LEAST_LAYERS:
-        return []
-    return [first_to_last(profile) for profile in profiles]
+def depth_ratios(reports: Sequence[Report]) -> list[float]:
+    """First layers' gradient over the last ones', in each report. Empty for a shallow model."""
+    profiles = [list(gradient_profile(report).values()) for report in reports]
+    return [first_to_last(p) for p in profiles] if min(map(len, profiles), default=0) >= _LEAST_LAYERS else []
 
 
 def _deepest_beyond(report: Report, factor: float) -> str:
@@ -97,11 +96,11 @@ class VanishingGradients:
     def __call__(self, history: Trace) -> Iterator[Finding]:
         if history.step < self.after or is_learning(history, 0.2):
             return
-        ratios = depth_ratios(history, 2)
+        ratios = depth_ratios(history.reports[-2:])
         if (
             ratios
             and all(0 <= ratio < self.ratio for ratio in ratios)
-            and any(depth_ratios(history, len(history.reports)))
+            and any(depth_ratios(history.reports))
         ):
             where = _deepest_beyond(history.reports[-1], self.ratio)
             yield Finding(
@@ -120,11 +119,17 @@ class ExplodingGradients:
     growth: float = 100.0  # through time
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
-        if len(history.reports) < 2:
+        finite = [report for report in history.reports[-3:] if not _bad(report, "grad")]
+        if len(history.reports) < 2 or not finite:
             return
-        ratios = depth_ratios(history, min(3, len(history.reports)))
-        report = history.reports[-1]
-        if ratios and min(ratios) > self.ratio and (len(ratios) == 3 or _bad(report, "grad")):
+        ratios, report = depth_ratios(finite), finite[-1]
+        overshot = first_step_ratio(history) > UpdateTooLarge.early_ratio
+        # Three samples, unless the run will not last that long.
+        if overshot or len(finite) < len(history.reports[-3:]):
+            ratios, report = depth_ratios(finite[:1]), finite[0]
+        elif len(finite) < 3:
+            ratios = []
+        if ratios and min(ratios) > self.ratio:
             where = _deepest_beyond(report, self.ratio)
             yield Finding(
                 "exploding_gradients", "error", where, history.step,
@@ -136,7 +141,7 @@ class ExplodingGradients:
         norms = history.series("global/grad_norm").values
         norms = norms[np.isfinite(norms)]
         progress = history.progress()
-        if len(norms) < 2 or (progress is not None and progress > -1):
+        if overshot or len(norms) < 2 or (progress is not None and progress > -1):
             return
         # Against the start, not the lowest seen: a converged run's norm swings by orders of magnitude.
         start = norms[: 1 if progress is not None else 3].max()

@@ -32,6 +32,10 @@ def _typical(report: Report) -> float:
     return float(np.median(ratios)) if ratios else np.nan
 
 
+def first_step_ratio(history: Trace) -> float:
+    return _typical(history.reports[0])
+
+
 def _rate_is_at_its_peak(history: Trace) -> bool:
     """Neither warming up, nor decayed, nor zero."""
     rates = history.series("global/lr").values
@@ -87,7 +91,11 @@ class UpdateTooLarge:
     after: int = 16
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
-        if history.step < self.after or is_learning(history):
+        if len(history.reports) < 2 or is_learning(history):
+            return
+        # Early on, it takes a loss that has doubled to show that so large a step did harm.
+        harmed = (history.progress() or 0) < -1 or history.reports[-1].scalars.get("global/grad_nonfinite")
+        if history.step < self.after and not (harmed and first_step_ratio(history) > self.early_ratio):
             return
         samples = [_ratios(report) for report in history.reports]
         parts: dict[str, list[str]] = defaultdict(list)

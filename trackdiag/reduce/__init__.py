@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trackdiag.reduce import batched, partials, plain
+from trackdiag.reduce import batched, fused, partials, plain
 from trackdiag.reduce.batched import DeviceRow
 
 # The rows that together describe one tensor. Pooling two tensors is joining their lists.
@@ -23,7 +23,9 @@ Reducer = Callable[[Sequence[Tensor], bool], Sequence[Partial]]
 
 
 def reducer_for(device: torch.device) -> Reducer:
-    return plain.reduce if device.type == "cpu" else batched.reduce
+    if device.type != "cpu":
+        return batched.reduce
+    return fused.reduce if fused.ready() else plain.reduce
 
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[Partial]:

@@ -93,7 +93,12 @@ class WandbSink:
             self._tables_are_of = latest
             outbox.put_sample(latest.step, functools.partial(tables_of, latest, keys))
         # Offline they would be pictures, which are too slow to draw while training goes on.
-        if (final or not outbox.run.offline) and (record := self.read_record()) is not None:
+        try:
+            record = self.read_record() if final or not outbox.run.offline else None
+        except Exception as error:  # this may be inside the user's own `run.finish`
+            record = None
+            self._notices.fault("the local record", error)
+        if record is not None:
             outbox.put_sample(latest.step, functools.partial(charts_of, record, keys, outbox.run, pictures=final))
 
     def _before_finish(self) -> None:

@@ -1,0 +1,170 @@
+"""python -m benchmarks.overhead [MODEL ...] [--device cuda]: what watching costs, beside the peers, in one run.
+
+Contenders take turns step by step, and each figure is the median of a contender's step less the plain step of the
+same round, with the quartiles. Everything that a contender does off the training thread is waited for, and counted.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import importlib.util
+import os
+import re
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import trackdiag
+from benchmarks.models import MODELS
+from trackdiag.capture.clock import is_due
+
+SAMPLES_IN_1000 = sum(is_due(step, 50) for step in range(1, 1001))
+
+
+class Contender:
+    """A copy of the model that trains under one watcher."""
+
+    def __init__(self, name, build, options, batch, optimizer):
+        import wandb
+
+        torch.manual_seed(0)
+        self.name, self.batch, self.steps = name, batch, 0
+        self.model, self.loss = build()
+        self.model.to(options.device)
+        self.optimizer = optimizer(self.model.parameters(), lr=1e-4)
+        self.folder = Path(tempfile.mkdtemp(dir=options.scratch))
+        self.run = wandb.init(
+            mode="offline", dir=self.folder, reinit="create_new", settings=wandb.Settings(console="off")
+        )
+        self.around, self.after, self.close = contextlib.nullcontext, lambda: None, lambda: None
+        os.environ["TRACKDIAG_REDUCER"] = self.reducer = "plain" if "no numba" in name else "fused"
+        if name == "wandb.watch":
+            wandb.run = self.run  # its hooks log to the global run
+            self.run.watch(self.model, log="all", log_freq=1)
+            self.after = lambda: self.run.log({})
+        elif name == "torchlens":
+            from torchlens import trackers
+
+            session = trackers.watch(
+                self.model, to=trackers.WandbSink(self.run), signals=("parameters", "gradients"),
+                optimizer=self.optimizer, every=1, hist_every=1,
+            )  # fmt: skip
+            self.around, self.close = lambda: session.step(self.steps), session.close
+        elif name == "floor":
+            self.after = lambda: [tensor.detach().sum() for p in self.model.parameters() for tensor in (p, p.grad)]
+        elif name.startswith("trackdiag"):
+            signals = {} if "all" in name else {"signals": ("param", "grad")}
+            monitor = trackdiag.watch(
+                self.model, every=1, run=self.run, commit=True, dir=self.folder, strict=True, **signals
+            )
+            self.after, self.close = monitor.flush, monitor.close
+
+    def step(self):
+        os.environ["TRACKDIAG_REDUCER"] = self.reducer
+        self.optimizer.zero_grad()
+        began = time.perf_counter()
+        with self.around():
+            self.loss(self.batch).backward()
+            self.optimizer.step()
+        self.after()
+        _ = self.run.step  # a round trip, so that W&B's own process has taken the row in
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.steps += 1
+        return time.perf_counter() - began
+
+    def peak(self):
+        """Bytes held at the height of one step, above those at its start."""
+        self.optimizer.zero_grad()
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.step()
+            return torch.cuda.max_memory_allocated() - before
+        if not Path("/proc/self/clear_refs").exists():
+            return np.nan
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        self.step()
+        return resident("VmHWM") - before
+
+    def finish(self):
+        """Bytes (stored, sent) for each sample. Sent is W&B's own file, less its copies for the summary."""
+        from tests.support.offline import records
+
+        self.close()
+        self.run.finish()
+        (sent,) = self.folder.glob("wandb/offline*/*.wandb")
+        stored = sum(file.stat().st_size for file in self.folder.glob("*.sqlite"))
+        return stored / self.steps, sum(record.history.ByteSize() for record in records(sent)) / self.steps
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def race(contenders, seconds):
+    """Each contender's step times, after two rounds of warm-up."""
+    rounds, began = [], time.perf_counter()
+    while len(rounds) < 7 or (time.perf_counter() - began < seconds and len(rounds) < 150):
+        order = np.random.default_rng(len(rounds)).permutation(len(contenders))
+        times = {int(i): contenders[i].step() for i in order}
+        rounds.append([times[i] for i in range(len(contenders))])
+    return np.array(rounds[2:]).T
+
+
+def compare(title, names, build, options, batch, optimizer):
+    contenders = [Contender(name, build, options, batch, optimizer) for name in ("none", *names)]
+    size = sum(p.numel() * p.element_size() for p in contenders[0].model.parameters())
+    times = race(contenders, options.seconds)
+    peaks = [min(contender.peak() for _ in range(2)) for contender in contenders]
+    print(
+        f"\n{title}: {size / 4e6:.2f}M parameters, batch {batch}, step {1e3 * np.median(times[0]):.1f} ms, {times.shape[1]} rounds"
+    )
+    added = dict(zip(names, np.percentile(times[1:] - times[0], [50, 25, 75], axis=1).T, strict=True))
+    for contender, peak, (median, low, high) in zip(contenders[1:], peaks[1:], added.values(), strict=True):
+        stored, sent = contender.finish()
+        if "wandb.watch" in added:
+            ratio = f"wandb.watch / this {added['wandb.watch'][0] / median:6.1f}x"
+        else:
+            ratio = f"{SAMPLES_IN_1000 * median / (1000 * np.median(times[0])):.2%} of 1,000 steps"
+        print(
+            f"  {contender.name:26} +{1e3 * median:7.1f} ms ({1e3 * low:.1f} to {1e3 * high:.1f})  {ratio}  "
+            f"peak {(peak - peaks[0]) / 1e6:+.0f} MB  stored {stored / 1e3:.0f} kB  sent {sent / 1e3:.0f} kB",
+            flush=True,
+        )
+    contenders[0].finish()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--seconds", type=float, default=20, help="to spend on each comparison, if it has five rounds by then"
+    )
+    parser.add_argument("--skip", nargs="*", default=[], choices=["torchlens", "peers", "all-signals"])
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    peers = ["floor", "wandb.watch", "trackdiag", "trackdiag, no numba"]
+    peers += ["torchlens"] if importlib.util.find_spec("torchlens") and "torchlens" not in options.skip else []
+    with tempfile.TemporaryDirectory() as options.scratch:
+        os.environ.update({f"WANDB_{kind}_DIR": options.scratch for kind in ("DATA", "CACHE", "CONFIG")})
+        os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+        for name in options.models:
+            build, batch = MODELS[name]
+            if "peers" not in options.skip:  # this work does not grow with the batch, so a short step lessens the noise
+                compare(
+                    f"{name}, parameters and gradients", peers, build, options, 1 + (name == "cnn"), torch.optim.SGD
+                )
+            if "all-signals" not in options.skip:
+                compare(f"{name}, every signal and rule", ["trackdiag, all"], build, options, batch, torch.optim.AdamW)
+
+
+if __name__ == "__main__":
+    main()

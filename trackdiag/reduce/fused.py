@@ -1,0 +1,135 @@
+"""The CPU reducer on the numba kernel (extra `fast`): one call for many tensors, on as many threads as torch has.
+
+The threads are plain Python ones. numba's own pool would be a second OpenMP runtime, which is not safe across a fork.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackdiag.notices import InputError, require, say
+from trackdiag.reduce import partials, plain
+from trackdiag.reduce.layout import in_memory_order, runs
+
+_KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_LEAST_FOR_A_THREAD = 1 << 19  # values; waking a thread takes about as long as reducing a tenth of these
+_LONGEST_RUN = 1 << 31  # the kernel counts pairs in 32 bits
+_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+_kernel: Callable[..., None] | None = None
+_compiler: subprocess.Popen[bytes] | None = None
+_given_up = False
+
+
+class _NotCached(Exception):
+    pass
+
+
+def ready() -> bool:
+    """Whether the kernel can be used now. The first time on a machine, another process compiles it meanwhile.
+
+    `TRACKDIAG_REDUCER=plain` turns it off, and `fused` waits for it.
+    """
+    global _kernel, _compiler, _given_up
+    choice = os.environ.get("TRACKDIAG_REDUCER", "auto")
+    if choice not in ("auto", "plain", "fused"):
+        raise InputError(f"TRACKDIAG_REDUCER must be auto, plain or fused, not {choice!r}")
+    if choice == "plain" or _kernel is not None:
+        return choice != "plain"
+    if choice == "fused":
+        require("numba", "fast")
+        _kernel = _load(may_compile=True)
+    elif not _given_up and (_compiler is None or _compiler.poll() is not None):
+        try:
+            _given_up = importlib.util.find_spec("numba") is None
+            _kernel = None if _given_up else _load(may_compile=False)
+        except Exception as error:
+            _given_up = _compiler is not None or not isinstance(error, _NotCached)
+            if _given_up:
+                say(f"numba could not compile or cache the fast reducer, so the plain one is used ({error!r})")
+            else:
+                command, quiet = [sys.executable, "-m", "trackdiag.reduce.kernel"], subprocess.DEVNULL
+                variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+                _compiler = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=variables)
+    return _kernel is not None
+
+
+def _load(may_compile: bool) -> Any:
+    from numba.core import event
+
+    from trackdiag.reduce import kernel
+
+    class Refuse(event.Listener):
+        def on_start(self, started: Any) -> None:  # numba announces only what it did not find in its cache
+            if not may_compile and started.data["dispatcher"] is kernel.reduce_runs:
+                raise _NotCached
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Refuse()):
+        return kernel.reduce_runs.compile(kernel.SIGNATURE)
+
+
+@functools.cache
+def _helpers(_pid: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), "trackdiag-reduce")
+
+
+def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
+    results: list[list[Any]] = [[] for _ in tensors]
+    dense: list[tuple[int, Tensor]] = []
+    for owner, tensor in enumerate(tensors):
+        # A subclass may have no memory of its own, and a lazily negated or all-zero tensor not the right one.
+        own_memory = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg() and tensor.data_ptr()
+        if tensor.dtype not in _KINDS or not own_memory:
+            results[owner] = plain.reduce([tensor], histograms)[0]
+        elif tensor.is_contiguous() or in_memory_order(tensor).is_contiguous():
+            dense.append((owner, tensor))
+        else:
+            for run in runs(tensor, plain.RUN):
+                _reduce_dense([(owner, run.contiguous())], histograms, results)
+    if dense:
+        _reduce_dense(dense, histograms, results)
+    return results
+
+
+def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: list[list[Any]]) -> None:
+    total = sum(tensor.numel() for _, tensor in tensors)
+    threads = max(1, min(torch.get_num_threads(), total // _LEAST_FOR_A_THREAD))
+    # Each thread gets an equal stretch of all the values, so few tensors are cut and few rows need merging.
+    share = room = -(-total // threads)
+    owners, table, ends = [], [], [0]
+    for owner, tensor in tensors:
+        address, left, kind = tensor.data_ptr(), tensor.numel(), _KINDS[tensor.dtype]
+        while left:
+            size = min(left, room, _LONGEST_RUN)
+            owners.append(owner)
+            table.append((address, size, kind))
+            address, left, room = address + size * tensor.element_size(), left - size, room - size
+            if not room:
+                ends.append(len(table))
+                room = share
+    work, rows = np.array(table, dtype=np.int64), np.zeros((len(table), partials.WIDTH))
+    first, *others = (slice(*both) for both in zip(ends, [*ends[1:], len(table)], strict=True) if both[0] < both[1])
+    kernel: Any = _kernel
+    waiting = [_helpers(os.getpid()).submit(kernel, work[part], rows[part], histograms, _HALVES) for part in others]
+    try:
+        kernel(work[first], rows[first], histograms, _HALVES)
+    finally:  # the tensors must outlive every thread that reads them
+        for helper in waiting:
+            helper.result()
+    for owner, row in zip(owners, rows, strict=True):
+        results[owner].append(row)
