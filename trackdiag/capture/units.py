@@ -16,9 +16,9 @@ from torch import Tensor, nn
 DORMANT_BELOW = 0.025  # of the layer's mean activity: the tau of Sokar et al. 2023
 SATURATED_WITHIN = 0.01  # of the half-range from a bound, where tanh's slope is under 2% of its peak
 _LEAST_ROWS = 16  # with fewer inputs, a live unit is too often zero for all of them
-_SILENT = 1e-3  # GELU and SiLU never reach zero
+_SILENT = 1e-4  # mean magnitude; GELU and SiLU never reach zero
 _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
-RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
+RECTIFIERS = (nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _LIBRARY_RECTIFIERS = ("GELUActivation", "NewGELUActivation", "SiLUActivation", "QuickGELUActivation")
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _KEEP_UNITS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
@@ -27,16 +27,17 @@ _MEASURED = "trackdiag measured"
 
 @dataclass
 class Units:
-    """Each unit's extremes and summed magnitude over some rows."""
+    """Whether each unit fired in some rows, and its summed magnitude."""
 
     rows: int
-    high: Tensor
-    low: Tensor
+    alive: Tensor
     activity: Tensor
 
 
 def kind_of(module: nn.Module) -> str | None:
     """Which non-linearity `module` is, if one that can get stuck."""
+    if isinstance(module, nn.ReLU | nn.ReLU6):
+        return "relu"
     if isinstance(module, RECTIFIERS) or type(module).__name__ in _LIBRARY_RECTIFIERS:
         return "rectifier"
     if isinstance(module, nn.Tanh) or (isinstance(module, nn.Hardtanh) and (module.min_val, module.max_val) == (-1, 1)):
@@ -59,9 +60,9 @@ def functional_kind(tensor: Any) -> str | None:
     kind = (
         None
         if node is None
-        else {"Relu": "rectifier", "Tanh": "tanh", "Sigmoid": "sigmoid"}.get(node.name().partition("Backward")[0])
+        else {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}.get(node.name().partition("Backward")[0])
     )
-    if node is None or kind is None or _MEASURED in node.metadata or (pooled and kind != "rectifier"):  # type: ignore[operator]
+    if node is None or kind is None or _MEASURED in node.metadata or (pooled and kind != "relu"):  # type: ignore[operator]
         return None
     node.metadata[_MEASURED] = True  # type: ignore[index]
     return kind
@@ -70,13 +71,21 @@ def functional_kind(tensor: Any) -> str | None:
 def stuckness(kind: str, values: Tensor, channels_first: bool) -> dict[str, Any]:
     if values.ndim < 2 or values.numel() == 0:
         return {}
-    if kind != "rectifier":
+    if kind in ("tanh", "sigmoid"):
         centred = values if kind == "tanh" else 2 * values - 1
         return {"saturation": (centred.abs() > 1 - SATURATED_WITHIN).sum() / values.numel()}
     unit = 1 if channels_first else values.ndim - 1
     others = [dim for dim in range(values.ndim) if dim != unit]
-    activity = torch.linalg.vector_norm(values, 1, others, dtype=torch.promote_types(values.dtype, torch.float32))
-    return {"units": Units(values.numel() // values.shape[unit], values.amax(others), values.amin(others), activity)}
+    # A sum, since the extremes along a dimension take several times as long.
+    activity = (values if kind == "relu" else values.abs()).sum(others, dtype=torch.float32)
+    rows = values.numel() // values.shape[unit]
+    # A quiet unit is dead only on the negative side: small inputs make small outputs of both signs.
+    dead = (
+        activity == 0
+        if kind == "relu"
+        else (activity <= _SILENT * rows) & (values.sum(others, dtype=torch.float32) <= -0.999 * activity)
+    )
+    return {"units": Units(rows, ~dead, activity)}
 
 
 def similarities(values: Tensor, channels_first: bool) -> dict[str, Tensor]:
@@ -117,7 +126,7 @@ def pooled(measured: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Ten
     for name, site, measures in measured:
         for measure, value in measures.items():
             if isinstance(value, Units):
-                sites[name][site, len(value.high)].append(value)
+                sites[name][site, len(value.alive)].append(value)
             else:
                 values[f"{measure}/{name}"].append(value)
     scalars = {
@@ -138,6 +147,5 @@ def pooled(measured: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Ten
 
 
 def _dead_and_dormant(calls: list[Units]) -> Tensor:
-    high, low, activity = (torch.stack([getattr(call, part) for call in calls]) for part in ("high", "low", "activity"))
-    activity = activity.sum(0)
-    return torch.stack([(high.amax(0) <= 0) & (low.amin(0) > -_SILENT), activity <= DORMANT_BELOW * activity.mean()])
+    alive, activity = torch.stack([call.alive for call in calls]), torch.stack([call.activity for call in calls]).sum(0)
+    return torch.stack([~alive.any(0), activity <= DORMANT_BELOW * activity.mean()])

@@ -97,11 +97,7 @@ class VanishingGradients:
         if history.step < self.after or is_learning(history, 0.2):
             return
         ratios = depth_ratios(history.reports[-2:])
-        if (
-            ratios
-            and all(0 <= ratio < self.ratio for ratio in ratios)
-            and any(depth_ratios(history.reports))
-        ):
+        if ratios and all(0 <= ratio < self.ratio for ratio in ratios) and any(depth_ratios(history.reports)):
             where = _deepest_beyond(history.reports[-1], self.ratio)
             yield Finding(
                 "vanishing_gradients", "warning", where, history.step,

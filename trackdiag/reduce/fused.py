@@ -23,7 +23,7 @@ from trackdiag.reduce import partials, plain
 from trackdiag.reduce.layout import in_memory_order, runs
 
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_LEAST_FOR_A_THREAD = 1 << 19  # values; waking a thread takes about as long as reducing a tenth of these
+_LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
 _LONGEST_RUN = 1 << 31  # the kernel counts pairs in 32 bits
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.extending import intrinsic
 
 from trackdiag.records import BINS
@@ -27,6 +28,17 @@ def _pointer(_context: Any, _address: Any) -> Any:
         return builder.inttoptr(arguments[0], numba.core.cgutils.voidptr_t)
 
     return numba.types.voidptr(numba.types.int64), generate
+
+
+@intrinsic
+def _prefetch(_context: Any, _address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, number = numba.core.cgutils.voidptr_t, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+
+    return numba.types.void(numba.types.int64), generate
 
 
 @_helper
@@ -74,13 +86,17 @@ def _bin(values: Any, scale: Any, first: Any, index: Any) -> None:
 
 
 @_helper
-def _count_pairs(index: Any, pairs: Any) -> None:
-    """Counting is the slowest part, so two bins are counted with one addition."""
+def _count_pairs(index: Any, pairs: Any, next_block: int) -> None:
+    """Counting is the slowest part, so two bins are counted with one addition, and the next block is fetched meanwhile."""
     half = len(index) // 2
     left, right = index[:half], index[half : 2 * half]
     for i in range(half):
         left[i] = left[i] * BINS + right[i]
-    for i in range(half):
+    for line in range(half // 8):
+        _prefetch(next_block + 64 * line)
+        for i in range(8):
+            pairs[left[np.uint64(8 * line + i)]] += 1
+    for i in range(half - half % 8, half):
         pairs[left[i]] += 1
 
 
@@ -118,10 +134,9 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
         counts = rows[run, COUNTS:]
         finite, zeros, mean, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
         exponent, first, paired = -1022, 0.0, False
+        width = 4 if kind == FLOAT32 else 2
         for start in range(0, size, BLOCK):
-            values = _block(
-                address + start * (4 if kind == FLOAT32 else 2), min(BLOCK, size - start), kind, halves, scratch
-            )
+            values = _block(address + start * width, min(BLOCK, size - start), kind, halves, scratch)
             lowest, highest, block_zeros = _extremes(values.view(np.int32))
             if lowest <= -_INFINITY_BITS or highest >= _INFINITY_BITS:
                 kept = 0
@@ -167,7 +182,7 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
                     _bin(values, math.ldexp(1.0, -exponent), first, bins)
                 counted = len(bins) - len(bins) % 2 if size >= _PAIRS_FROM else 0
                 if counted:
-                    _count_pairs(bins, pairs)
+                    _count_pairs(bins, pairs, address + (start + BLOCK) * width)
                     paired = True
                 for i in range(counted, len(bins)):
                     counts[bins[i]] += 1
