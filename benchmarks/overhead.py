@@ -1,7 +1,7 @@
 """python -m benchmarks.overhead [MODEL ...] [--device cuda]: what watching costs, beside the peers, in one run.
 
 Contenders take turns step by step, and each figure is the median of a contender's step less the plain step of the
-same round, with the quartiles. Everything that a contender does off the training thread is waited for, and counted.
+same round, with the quartiles. What a contender does on its other threads is waited for, and counted.
 """
 
 import argparse
@@ -71,11 +71,12 @@ class Contender:
             self.loss(self.batch).backward()
             self.optimizer.step()
         self.after()
-        _ = self.run.step  # a round trip, so that W&B's own process has taken the row in
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.steps += 1
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        _ = self.run.step  # a round trip, so that W&B's own process is idle again before the next contender's turn
+        return seconds
 
     def peak(self):
         """Bytes held at the height of one step, above those at its start."""
@@ -111,7 +112,7 @@ def resident(field):
 def race(contenders, seconds):
     """Each contender's step times, after two rounds of warm-up."""
     rounds, began = [], time.perf_counter()
-    while len(rounds) < 7 or (time.perf_counter() - began < seconds and len(rounds) < 150):
+    while len(rounds) < 11 or (time.perf_counter() - began < seconds and len(rounds) < 150):
         order = np.random.default_rng(len(rounds)).permutation(len(contenders))
         times = {int(i): contenders[i].step() for i in order}
         rounds.append([times[i] for i in range(len(contenders))])
@@ -146,7 +147,7 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--seconds", type=float, default=20, help="to spend on each comparison, if it has five rounds by then"
+        "--seconds", type=float, default=20, help="to spend on each comparison, if it has nine rounds by then"
     )
     parser.add_argument("--skip", nargs="*", default=[], choices=["torchlens", "peers", "all-signals"])
     options = parser.parse_args()

@@ -13,7 +13,7 @@ from torch import nn
 import trackdiag
 from tests.support.toy import ROOT, mlp, python, train
 from trackdiag import TrackdiagWarning, load, watch
-from trackdiag.capture import activations, window
+from trackdiag.capture import activations, shards
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_fault_warns_once_and_training_goes_on_unless_strict(part, strict, mon
         raise OSError("no room")
 
     if part in ("activations", "parameters"):
-        monkeypatch.setattr(activations if part == "activations" else window, "reduce", fail)
+        monkeypatch.setattr(activations if part == "activations" else shards, "reduce", fail)
     options = {
         "sink": {"sinks": [BrokenSink()]},
         "probe": {"probes": [fail]},
@@ -285,3 +285,18 @@ def test_any_statistic_can_be_read_as_a_series():
     ]
     with pytest.raises(KeyError, match="nearest keys are: global/grad_norm"):
         history.series("global/gradnorm")
+
+
+@pytest.mark.parametrize(
+    "clip", [lambda g: None, lambda g: g.data.clamp_(-1e-3, 1e-3), lambda g: g.data.mul_(0.5), lambda g: g.mul_(0.5)]
+)
+def test_the_clip_factor_of_large_gradients_however_they_were_clipped(clip):
+    model = nn.Sequential(*(nn.Linear(300, 300, bias=False) for _ in range(4)))
+    with watch(model, dir="record", strict=True):
+        model(torch.randn(4, 300)).sum().backward()
+        before = torch.cat([p.grad.double() for p in model.parameters()]).norm()
+        for parameter in model.parameters():
+            clip(parameter.grad)
+        torch.optim.SGD(model.parameters()).step()
+    after = torch.cat([p.grad.double() for p in model.parameters()]).norm()
+    assert load("record").reports[0].scalars["global/clip_factor"] == pytest.approx(float(after / before), rel=1e-9)

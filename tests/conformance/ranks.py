@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import trackdiag
 from tests.conformance import loops, oracle
 from tests.conformance.models import linear
-from trackdiag.capture import activations, ranks, window
+from trackdiag.capture import activations, ranks, shards
 
 
 def whole(tensor):
@@ -110,7 +110,7 @@ def main():
     train("by hand", f"by hand-{rank}")
     with broken_on_rank_one(activations):
         train("ddp", f"activations fail-{rank}")
-    with broken_on_rank_one(window):
+    with broken_on_rank_one(shards):
         train("fsdp", f"shards fail-{rank}")
     results["collectives"] = [collectives(f"count{depth}", depth) - collectives(None, depth) for depth in (2, 20)]
     train("ddp", "alone-0" if rank == 0 else None)

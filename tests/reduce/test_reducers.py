@@ -91,7 +91,7 @@ def test_a_range_that_grows_along_the_tensor(stretches):
 def test_tensors_that_are_cut_among_threads(request):
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(3)
-    parts = [torch.randn(1_000_001), torch.randn(7) + 9, torch.randn(900_000).bfloat16()]
+    parts = [torch.randn(5_000_001), torch.randn(7) + 9, torch.randn(2_000_000).bfloat16()]
     assert_true_of(stats_of(*parts), torch.cat([part.double() for part in parts]).numpy())
 
 

@@ -102,7 +102,7 @@ class Backward:
         self._layers.refresh()
         changed = {}
         for name, parameter in self._layers.parameters.items():
-            if parameter.grad is not None and (id(parameter) in ended.reached or not self._unchanged(parameter)):
+            if parameter.grad is not None and (id(parameter) in ended.reached or not self.unchanged(parameter)):
                 changed[name] = parameter
         ended.reached = {id(parameter) for parameter in changed.values()}
         self._mark()
@@ -131,7 +131,7 @@ class Backward:
             if p.grad is not None
         }
 
-    def _unchanged(self, parameter: Tensor) -> bool:
+    def unchanged(self, parameter: Tensor) -> bool:
         mark, grad = self._marks.get(id(parameter)), parameter.grad
         return mark is not None and grad is not None and mark[0]() is grad and mark[1] == private.version(grad)
 
@@ -147,7 +147,7 @@ class Backward:
                 cleared.add(id(parameter))
             # `.grad.data.zero_()` leaves no mark, so only the values can tell. Between micro-batches that is not
             # worth a wait for the device, unless a scaler may have skipped a step there.
-            elif self._stepped_since_backward or self.may_skip or parameter.is_cpu or not self._unchanged(parameter):
+            elif self._stepped_since_backward or self.may_skip or parameter.is_cpu or not self.unchanged(parameter):
                 doubtful[id(parameter)] = parameter.grad
         cleared |= _all_zero(doubtful, pending)
         self.carried_over |= (self._stepped & doubtful.keys()) - cleared

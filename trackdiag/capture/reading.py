@@ -14,8 +14,9 @@ from trackdiag.capture.backward import Pass
 from trackdiag.capture.clock import Track
 from trackdiag.capture.layers import Layers, parent
 from trackdiag.capture.piece import ACTIVATIONS, Piece, Wanted
+from trackdiag.capture.shards import reduce_named
 from trackdiag.capture.updates import Updates
-from trackdiag.capture.window import Window, reduce_named
+from trackdiag.capture.window import Window
 from trackdiag.notices import Notices
 from trackdiag.reduce import Numbers, to_host
 

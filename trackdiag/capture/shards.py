@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trackdiag.capture import private
+from trackdiag.reduce import Partial, reduce
+
 
 def is_sharded(tensor: Tensor) -> bool:
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
@@ -29,3 +32,10 @@ def local(tensor: Tensor) -> Tensor:
         if placement.is_replicate() and position > 0:
             return piece.new_empty(0)
     return piece
+
+
+def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:
+    if not tensors:
+        return {}
+    with private.unobserved():
+        return dict(zip(tensors, reduce([local(t) for t in tensors.values()], histograms), strict=True))

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from trackdiag import isolation
-from trackdiag.capture import private, shards
+from trackdiag.capture import private
 from trackdiag.capture.activations import Activations
 from trackdiag.capture.backward import MOST_PASSES, Backward, Pass
+from trackdiag.capture.clipping import read_again
 from trackdiag.capture.layers import Layers, parent, unwrap
 from trackdiag.capture.model_calls import ModelCalls
 from trackdiag.capture.piece import ACTIVATIONS, ALONGSIDE, AT_STEP, Piece, Wanted
+from trackdiag.capture.shards import reduce_named
 from trackdiag.notices import InputError, Notices
-from trackdiag.reduce import Partial, reduce
-from trackdiag.reduce.partials import FINITE, MEAN, STD
+from trackdiag.reduce import Partial
 
 _COMPILED = (
     "activations inside compiled or scripted code cannot be seen. Parameters, gradients and updates are whole. "
@@ -95,11 +93,11 @@ class Window:
             piece.withhold("grad", f"the backward that gave {first} its gradient was not seen, so clipping is unknown")
             return
         piece.partials["grad"] = early | self._reduce_gradients(whole)
-        # Always read again: clipping through `.data` leaves no sign that anything changed.
         # Of its own parameters only, since a scaler unscales no others.
         own = {name: partial for name, partial in piece.partials["grad"].items() if id(parameters[name]) in held}
-        changed = {n: gradients[n] for n in early if n in own and not _has_the_norm_of(gradients[n], early[n])}
-        piece.partials[AT_STEP] = own | reduce_named(changed, False)
+        piece.partials[AT_STEP] = own | read_again(
+            self.backward, {n: p for n, p in early.items() if n in own}, parameters
+        )
         piece.partials[ALONGSIDE] = {n: g for one in passes for n, g in one.gradients.items() if n not in parameters}
         if passes and own:
             carried = sum(id(parameters[name]) in self.backward.carried_over for name in own)
@@ -193,17 +191,6 @@ class Window:
             self._model_calls.close()
 
 
-def _has_the_norm_of(gradient: Tensor, partial: Partial) -> bool:
-    """A quick check, at the speed of memory, that saves reducing a large CPU gradient again if nothing clipped it."""
-    rows: Any = partial
-    with private.unobserved():
-        plain = type(gradient) is Tensor and gradient.is_cpu and gradient.layout is torch.strided
-        if not (plain and gradient.dtype is torch.float32 and gradient.is_contiguous() and gradient.numel() > 1 << 16):
-            return False
-        squares = sum(row[FINITE] * (row[MEAN] ** 2 + row[STD] ** 2) for row in rows if isinstance(row, np.ndarray))
-        return squares > 1e-20 and math.isclose(float(gradient.view(-1).dot(gradient.view(-1))), squares, rel_tol=1e-5)
-
-
 def _never_called(layers: Layers, name: str) -> bool:
     """Whether no activation is to be expected of a module."""
     above = unwrap(layers.modules.get(parent(name), layers.root))
@@ -213,10 +200,3 @@ def _never_called(layers: Layers, name: str) -> bool:
         or isinstance(above, nn.MultiheadAttention)
         or isinstance(layers.modules[name], holders)
     )
-
-
-def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:
-    if not tensors:
-        return {}
-    with private.unobserved():
-        return dict(zip(tensors, reduce([shards.local(t) for t in tensors.values()], histograms), strict=True))

@@ -24,6 +24,7 @@ from trackdiag.reduce.layout import in_memory_order, runs
 
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
+_STRETCHES = 6
 _LONGEST_RUN = 1 << 31  # the kernel counts pairs in 32 bits
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
@@ -109,8 +110,9 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
 def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: list[list[Any]]) -> None:
     total = sum(tensor.numel() for _, tensor in tensors)
     threads = max(1, min(torch.get_num_threads(), total // _LEAST_FOR_A_THREAD))
-    # Each thread gets an equal stretch of all the values, so few tensors are cut and few rows need merging.
-    share = room = -(-total // threads)
+    # Equal stretches of all the values, so that few tensors are cut, and several for each thread, so that one which
+    # shares its core with a spinning thread of torch's simply takes fewer.
+    share = room = -(-total // (1 if threads == 1 else _STRETCHES * threads))
     owners, table, ends = [], [], [0]
     for owner, tensor in tensors:
         address, left, kind = tensor.data_ptr(), tensor.numel(), _KINDS[tensor.dtype]
@@ -123,11 +125,18 @@ def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: 
                 ends.append(len(table))
                 room = share
     work, rows = np.array(table, dtype=np.int64), np.zeros((len(table), partials.WIDTH))
-    first, *others = (slice(*both) for both in zip(ends, [*ends[1:], len(table)], strict=True) if both[0] < both[1])
+    stretches = iter(
+        [slice(start, end) for start, end in zip(ends, [*ends[1:], len(table)], strict=True) if start < end]
+    )
     kernel: Any = _kernel
-    waiting = [_helpers(os.getpid()).submit(kernel, work[part], rows[part], histograms, _HALVES) for part in others]
+
+    def take_stretches() -> None:
+        for stretch in stretches:
+            kernel(work[stretch], rows[stretch], histograms, _HALVES)
+
+    waiting = [_helpers(os.getpid()).submit(take_stretches) for _ in range(threads - 1)]
     try:
-        kernel(work[first], rows[first], histograms, _HALVES)
+        take_stretches()
     finally:  # the tensors must outlive every thread that reads them
         for helper in waiting:
             helper.result()

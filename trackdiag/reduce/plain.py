@@ -19,7 +19,7 @@ _PAIRS_FROM = 1 << 15
 
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
-    scratch = torch.empty(min(RUN, max(t.numel() for t in tensors)), dtype=torch.float64, device="cpu")
+    scratch = torch.empty(2, min(RUN, max(t.numel() for t in tensors)), dtype=torch.float64, device="cpu")
     return [[_row(run, scratch, histograms) for run in runs(tensor, RUN)] for tensor in tensors]
 
 
@@ -40,15 +40,15 @@ def _row(run: Tensor, scratch: Tensor, histograms: bool) -> np.ndarray:
         return row
 
     exponent, first = partials.grid(low, high)
-    values = scratch[:count].copy_(run)
+    values = scratch[0, :count].copy_(run)
     zeros = count - int(torch.count_nonzero(run)) if low <= 0 <= high else 0
     values.mul_(2.0**-exponent)  # in bins from here on, where no square overflows or vanishes
     mean = float(values.sum()) / count
     if histograms:
-        index = values.floor()
+        index = torch.floor(values, out=scratch[1, :count])
         if exponent > 0 and run.dtype is torch.float64:
             index[(run < 0) & (index == 0)] = -1  # underflowed to -0
-        row[partials.COUNTS :] = _count(index.sub_(first).to(torch.uint8))
+        row[partials.COUNTS :] = _count(index.sub_(first).to(torch.int16))
     values.sub_(mean)
     std = math.sqrt(float(values.dot(values)) / count)
     row[partials.FINITE : partials.COUNTS] = count, mean, std, low, high, zeros, exponent, first
@@ -59,6 +59,7 @@ def _row(run: Tensor, scratch: Tensor, histograms: bool) -> np.ndarray:
 def _count(index: Tensor) -> np.ndarray:
     if len(index) < _PAIRS_FROM or len(index) % 2:
         return torch.bincount(index, minlength=BINS).numpy()
-    # Counting is the slowest part, so count neighbours as one 16-bit pair and add up the two margins.
-    pairs = torch.bincount(index.view(torch.int16), minlength=256 * BINS).numpy().reshape(BINS, 256)[:, :BINS]
+    # Counting is the slowest part, so count two values as one pair, and add up the table's two margins.
+    left, right = index.view(2, -1)
+    pairs = torch.bincount(right.add_(left, alpha=BINS), minlength=BINS * BINS).numpy().reshape(BINS, BINS)
     return pairs.sum(0) + pairs.sum(1)
