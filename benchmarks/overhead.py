@@ -65,7 +65,6 @@ class Contender:
 
     def step(self):
         os.environ["TRACKDIAG_REDUCER"] = self.reducer
-        self.optimizer.zero_grad()
         began = time.perf_counter()
         with self.around():
             self.loss(self.batch).backward()
@@ -76,11 +75,11 @@ class Contender:
         self.steps += 1
         seconds = time.perf_counter() - began
         _ = self.run.step  # a round trip, so that W&B's own process is idle again before the next contender's turn
+        self.optimizer.zero_grad()  # now, so that every contender's gradients reuse the same memory
         return seconds
 
     def peak(self):
         """Bytes held at the height of one step, above those at its start."""
-        self.optimizer.zero_grad()
         if torch.cuda.is_initialized():
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
@@ -121,17 +120,23 @@ def race(contenders, seconds):
 
 def compare(title, names, build, options, batch, optimizer):
     contenders = [Contender(name, build, options, batch, optimizer) for name in ("none", *names)]
+    for contender in contenders[
+        1:
+    ]:  # one set of weights: copies at other addresses differ in speed by several per cent
+        for own, first in zip(contender.model.parameters(), contenders[0].model.parameters(), strict=True):
+            own.data = first.data
     size = sum(p.numel() * p.element_size() for p in contenders[0].model.parameters())
     times = race(contenders, options.seconds)
     peaks = [min(contender.peak() for _ in range(2)) for contender in contenders]
     print(
-        f"\n{title}: {size / 4e6:.2f}M parameters, batch {batch}, step {1e3 * np.median(times[0]):.1f} ms, {times.shape[1]} rounds"
+        f"\n{title}: {size / 4e6:.2f}M parameters, batch {batch}, step {1e3 * np.median(times[0]):.1f} ms, "
+        f"{times.shape[1]} rounds"
     )
     added = dict(zip(names, np.percentile(times[1:] - times[0], [50, 25, 75], axis=1).T, strict=True))
     for contender, peak, (median, low, high) in zip(contenders[1:], peaks[1:], added.values(), strict=True):
         stored, sent = contender.finish()
         if "wandb.watch" in added:
-            ratio = f"wandb.watch / this {added['wandb.watch'][0] / median:6.1f}x"
+            ratio = f"wandb.watch / this {added['wandb.watch'][0] / median:6.1f}x" if low > 0 else "within the noise"
         else:
             ratio = f"{SAMPLES_IN_1000 * median / (1000 * np.median(times[0])):.2%} of 1,000 steps"
         print(

@@ -1,4 +1,4 @@
-"""python -m benchmarks.scale [PART ...]: unsampled steps, growth with tensors and with samples, the page, and an outage."""
+"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors, many samples, the page, an outage."""
 
 import argparse
 import os
@@ -69,7 +69,8 @@ def tensors():
                 times.append(time.perf_counter() - began)
             grown = resident("VmRSS") - before
         print(
-            f"{2 * layers:6} parameters: {1e6 * (np.median(times) - plain) / (2 * layers):.0f} us each a sample; {grown / 1e6:.0f} MB in all"
+            f"{2 * layers:6} parameters: {1e6 * (np.median(times) - plain) / (2 * layers):.0f} us each a "
+            f"sample; {grown / 1e6:.0f} MB in all"
         )
 
 
@@ -85,7 +86,8 @@ def samples(count=100_000):
             seconds = sum(step(monitor) for _ in range(count // 10))
             if tenth in (1, 2, 5, 10):
                 print(
-                    f"{tenth * count // 10:7} samples: {1e4 * seconds / count:.2f} ms each, {resident('VmRSS') / 1e6:.0f} MB resident",
+                    f"{tenth * count // 10:7} samples: {1e4 * seconds / count:.2f} ms each, "
+                    f"{resident('VmRSS') / 1e6:.0f} MB resident",
                     flush=True,
                 )
 
@@ -100,7 +102,8 @@ def page():
     began = time.perf_counter()
     main(["report", "page"])
     print(
-        f"page for 1,000 tensors x 500 samples: {time.perf_counter() - began:.1f} s, {Path('page/report.html').stat().st_size / 1e6:.1f} MB"
+        f"page for 1,000 tensors x 500 samples: {time.perf_counter() - began:.1f} s, "
+        f"{Path('page/report.html').stat().st_size / 1e6:.1f} MB"
     )
 
 

@@ -59,6 +59,12 @@ def _check(options: argparse.Namespace) -> int:
     return int(any(finding.severity != "info" for _, finding in found))
 
 
+def _upload(options: argparse.Namespace) -> None:
+    from trackdiag.training.upload import upload
+
+    upload(options.dir, options.project, options.entity)
+
+
 def _dashboard(options: argparse.Namespace) -> None:
     from trackdiag.sinks.wandb_workspace import build_workspace
 
@@ -84,6 +90,12 @@ def _parser() -> argparse.ArgumentParser:
         "--rerun", action="store_true", help="run the built-in rules again, not read what was found live"
     )
     check.set_defaults(command=_check)
+
+    upload = commands.add_parser("upload", help="send a stored record and its checkpoints to W&B, as a new run")
+    upload.add_argument("dir", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
+    upload.add_argument("--project", help="by default the run's own, or trackdiag")
+    upload.add_argument("--entity")
+    upload.set_defaults(command=_upload)
 
     dashboard = commands.add_parser("dashboard", help="build a W&B workspace")
     dashboard.add_argument("project", metavar="ENTITY/PROJECT")

@@ -34,7 +34,10 @@ def read(folder: Path) -> dict[str, Any]:
 
 def update(folder: Path, **fields: Any) -> None:
     text = json.dumps({**read(folder), "format_version": FORMAT_VERSION, **fields}, indent=1)
-    write_atomically(folder / FILE_NAME, lambda stream: stream.write(text.encode()))
+    try:
+        write_atomically(folder / FILE_NAME, lambda stream: stream.write(text.encode()))
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -21,7 +21,8 @@ def main():
             print(*(line for *_, line in results), sep="\n", flush=True)
             counted = [right for confirmed, right, _ in results if confirmed]
             print(
-                f"{label}: {sum(counted)} of {len(counted)}; {len(results) - len(counted)} more did not train as labelled\n"
+                f"{label}: {sum(counted)} of {len(counted)}; {len(results) - len(counted)} more did not train "
+                "as labelled\n"
             )
 
 

@@ -17,7 +17,7 @@ MOMENTUM = partial(optim.SGD, momentum=0.9)
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """`where` is a regex. `sign` is what shows the fault in training: a poor "score", "unmoved" weights, or "spiked"."""
+    """`where` is a regex. `sign` shows the fault in training: a poor "score", "unmoved" weights, or "spiked"."""
 
     run: object
     rule: str

@@ -185,3 +185,22 @@ def test_watches_in_sequence_do_not_write_the_same_steps_twice(run):
                 train(model, 2)
     logged = finished(run)
     assert [sum(key in row for row in logged.rows) for key in ("global/grad_norm", "global/model2.grad_norm")] == [2, 2]
+
+
+def test_a_long_run_is_thinned_for_wandb_and_a_fast_one_is_paced(run, monkeypatch):
+    from trackdiag.sinks import wandb_limits
+
+    monkeypatch.setattr(wandb_limits, "ALL_SAMPLES_UNTIL", 4)
+    monkeypatch.setattr(wandb_limits, "ROWS_A_MINUTE", 3)
+    wandb_outbox.outbox_of(run).paced = True
+    with (
+        pytest.warns(TrackdiagWarning, match="more points than W&B advises"),
+        watch(model := mlp(), every=1, commit=True) as monitor,
+    ):
+        train(model, 20)
+        monitor.flush()
+        assert run.step <= 4
+    assert (
+        list(finished(run).series("global/grad_norm")) == [1, 2, 3, 4, 5, 7, 9, 13, 17]
+        and len(load(monitor.dir).steps) == 20
+    )

@@ -51,7 +51,8 @@ def test_the_glossary_and_the_default_run_have_the_same_kinds_of_key(default_run
     from tests.support.glossary import assert_documented
 
     assert_documented(
-        offline_runs(default_run[0])[0], sections=["Every watch", "Saliency and probes", "Supervised tasks"]
+        offline_runs(default_run[0])[0],
+        sections=["Every watch", "For the rules", "Saliency and probes", "Supervised tasks"],
     )
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from trackdiag.capture import private
 from trackdiag.notices import InputError, near
 
+MOST_NAMES = 200_000
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -41,6 +42,8 @@ class Layers:
         self._selected: dict[str, bool] = {}
         self._order: dict[str, int] = {}
         self.refresh()
+        if len(self.parameters) + len(self.modules) > MOST_NAMES:
+            raise InputError(f"the model has over {MOST_NAMES:,} parameters and modules; watch a part of it")
         self._include = None if include is None else self._checked("include", include)
         self._exclude = [] if exclude is None else self._checked("exclude", exclude)
         if not any(map(self.selected, [*self.parameters, *self.modules])):

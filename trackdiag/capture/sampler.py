@@ -40,6 +40,7 @@ class Sampler:
         self._on_sample, self._on_step = on_sample, on_step
         self.step = 0  # of the optimizer that is furthest on
         self._resumed_counts: list[int] = []
+        self._resumed_in_a_hurry = False
         self._met = 0
         self._trainable_at_first = {id(p) for p in layers.parameters.values() if p.requires_grad}
         self.scales = ScaleHistory(scaler) if scaler is not None and scaler.is_enabled() else None
@@ -74,11 +75,16 @@ class Sampler:
         counts = [
             track.count for track in self._clock.tracks if track.followed and not track.retired
         ] or self._resumed_counts
-        return {"step": self.step, "counts": counts, "skipped": self.scales.skipped if self.scales else 0}
+        return {
+            "step": self.step,
+            "counts": counts,
+            "hurried": bool(self._hurried),
+            "skipped": self.scales.skipped if self.scales else 0,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step = self._last_sent = state["step"]
-        self._resumed_counts = list(state["counts"])
+        self._resumed_counts, self._resumed_in_a_hurry = list(state["counts"]), state["hurried"]
         self._expect_until = self.step + _LOOK_FOR_OPTIMIZERS
         if self.scales is not None:
             self.scales.skipped = state["skipped"]
@@ -100,8 +106,9 @@ class Sampler:
             track.count = self._resumed_counts[self._met]
         else:
             self._join(track)
+        hurried = self._resumed_in_a_hurry and self._met < len(self._resumed_counts)
         self._met += 1
-        track.wanted = is_due(track.count + 1, self._every)
+        track.wanted = hurried or is_due(track.count + 1, self._every)
         track.hooked |= bool(self._expect_until)
 
     def _join(self, track: Track) -> None:

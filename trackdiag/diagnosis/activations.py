@@ -28,7 +28,8 @@ class DeadUnits:
             others = f", and so are most in {listed(layers[1:])}" if layers[1:] else ""
             yield Finding(
                 "dead_units", "warning", layers[0], history.step,
-                f"{share:.0%} of the units in {layers[0]} are zero for every input{others}. They pass no gradient, so will not recover.",
+                f"{share:.0%} of the units in {layers[0]} are zero for every input{others}. They pass no "
+                "gradient, so will not recover.",
                 {"dead_units": share},
                 "Lower the learning rate, check the bias initialisation and the input's scale, or use LeakyReLU.",
             )  # fmt: skip
@@ -49,9 +50,11 @@ class SaturatedUnits:
             others = f", and so are most in {listed(layers[1:])}" if layers[1:] else ""
             yield Finding(
                 "saturated_units", "warning", layers[0], history.step,
-                f"{share:.0%} of the outputs of {layers[0]} are at the activation's bounds{others}, where it passes almost no gradient.",
+                f"{share:.0%} of the outputs of {layers[0]} are at the activation's bounds{others}, where it "
+                "passes almost no gradient.",
                 {"saturation": share},
-                "Normalise the inputs (or, for a critic, the returns), make the initial weights smaller, or lower the learning rate.",
+                "Normalise the inputs (or, for a critic, the returns), make the initial weights smaller, or "
+                "lower the learning rate.",
             )  # fmt: skip
 
 
@@ -91,7 +94,8 @@ class RepresentationCollapse:
         yield Finding(
             "representation_collapse", "error", where, history.step,
             f"Every {'token' if tokens else 'input'} has the same vector from {where} on (mean cosine "
-            f"{evidence['token_similarity' if tokens else 'sample_similarity']:.4f}), so the output no longer depends on the input.",
+            f"{evidence['token_similarity' if tokens else 'sample_similarity']:.4f}), so the output no longer "
+            "depends on the input.",
             evidence, advice,
         )  # fmt: skip
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, runtime_checkable
 
@@ -147,16 +148,25 @@ class Diagnosis:
 def diagnose(history: Record, rules: Any = True) -> list[Finding]:
     """Run the rules again on a stored record, as they would have run live. `rules` is as in `watch`."""
     diagnosis = Diagnosis(chosen_rules(rules))
-    samples = (history.report(step, histograms=False) for step in history.sample_steps())
-    for report in heapq.merge(
-        samples, *map(_logged_reports, history.logged.items()), key=lambda r: (r.step, not r.sampled)
-    ):
+    for report in stored_reports(history, history.sample_steps(), histograms=False):
         diagnosis.observe(report)
     diagnosis.finish()
     return diagnosis.findings
 
 
-def _logged_reports(item: tuple[str, Any]) -> Iterator[Report]:
-    key, series = item
-    for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True):
-        yield Report(step, {key: value}, sampled=False)
+def stored_reports(history: Record, steps: Iterable[int], histograms: bool) -> Iterator[Report]:
+    """The reports of `steps`, and all logged values, as the sinks got them."""
+
+    def samples() -> Iterator[Report]:
+        for report in (history.report(step, histograms) for step in steps):
+            measured = {key: value for key, value in report.scalars.items() if key not in history.logged}
+            yield dataclasses.replace(report, scalars=measured)
+
+    def logged_values() -> Iterator[Report]:
+        points = (
+            zip(map(int, s.steps), itertools.repeat(key), map(float, s.values)) for key, s in history.logged.items()
+        )
+        for step, own in itertools.groupby(heapq.merge(*points), key=lambda point: point[0]):
+            yield Report(step, {key: value for _, key, value in own}, sampled=False)
+
+    return heapq.merge(samples(), logged_values(), key=lambda report: report.step)

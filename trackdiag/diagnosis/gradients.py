@@ -30,7 +30,8 @@ class Nonfinite:
         if len(skipped.values) and skipped.values[-1] >= self.skips:
             yield Finding(
                 "nonfinite", "error", "", int(skipped.steps[-1]),
-                f"The GradScaler has skipped {skipped.values[-1]:.0f} steps in a row: the gradients are NaN or inf at any scale.",
+                f"The GradScaler has skipped {skipped.values[-1]:.0f} steps in a row: the gradients are NaN or "
+                "inf at any scale.",
                 {"skipped steps": float(skipped.values[-1])},
                 "The forward pass itself overflows float16 or makes NaN. Run it in bfloat16 or float32 to see where.",
             )  # fmt: skip
@@ -52,7 +53,10 @@ class Nonfinite:
             advice = "Check the data and its preprocessing, such as a division by a standard deviation of zero."
         elif forward:
             where, message = forward[0], f"{forward[0]} made NaN or inf from finite input in the forward pass."
-            advice = "Look there for a log, root or division at zero, or an overflow; if values grew first, lower the learning rate."
+            advice = (
+                "Look there for a log, root or division at zero, or an overflow; if values grew first, lower the "
+                "learning rate."
+            )
         elif len(weights) == 1 and len(layers) > 1:
             where, message = weights[0], f"The weights of {weights[0]} hold NaN or inf, and no other layer's do."
             advice = "Check how that layer is initialised or loaded, and any code that writes to it."
@@ -101,10 +105,12 @@ class VanishingGradients:
             where = _deepest_beyond(history.reports[-1], self.ratio)
             yield Finding(
                 "vanishing_gradients", "warning", where, history.step,
-                f"The gradient shrinks on its way back: from {where} down it is under {self.ratio:g} of the last layers', "
+                f"The gradient shrinks on its way back: from {where} down it is under {self.ratio:g} of the "
+                "last layers', "
                 f"and {ratios[-1]:.1e} of it at the first.",
                 {"first:last gradient": ratios[-1]},
-                "Add residual connections or normalisation, use an initialisation that suits the activation (He for ReLU, "
+                "Add residual connections or normalisation, use an initialisation that suits the activation "
+                "(He for ReLU, "
                 "Xavier for tanh), or replace sigmoids.",
             )  # fmt: skip
 
@@ -129,7 +135,8 @@ class ExplodingGradients:
             where = _deepest_beyond(report, self.ratio)
             yield Finding(
                 "exploding_gradients", "error", where, history.step,
-                f"The gradient grows on its way back: from {where} down it is over {self.ratio:g} times the last layers', "
+                f"The gradient grows on its way back: from {where} down it is over {self.ratio:g} times the "
+                "last layers', "
                 f"and {ratios[-1]:.1e} times at the first.",
                 {"first:last gradient": ratios[-1]},
                 "Make the initial weights smaller, or add normalisation or residual connections.",
@@ -194,7 +201,8 @@ class NotUpdated:
                 "not_updated", "warning", layers[0], history.step,
                 f"{listed(layers)} got gradients and never moved: no optimizer holds the parameters.",
                 {"layers": float(len(layers))},
-                "Build the optimizer after the whole model, from model.parameters(). To freeze a layer, set requires_grad=False.",
+                "Build the optimizer after the whole model, from model.parameters(). To freeze a layer, set "
+                "requires_grad=False.",
             )  # fmt: skip
 
 

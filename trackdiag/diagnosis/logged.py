@@ -121,9 +121,11 @@ class EntropyCollapse:
             what = "standard deviation" if gaussian else "entropy"
             yield Finding(
                 "entropy_collapse", "warning", "", int(spread.steps[-1]),
-                f"The policy is already deterministic: its {what} is {recent:.2g}, from {full:.2g}, so it has stopped exploring.",
+                f"The policy is already deterministic: its {what} is {recent:.2g}, from {full:.2g}, so it has "
+                "stopped exploring.",
                 {what: recent, f"full {what}": full},
-                "Raise the entropy bonus and check its sign, lower the learning rate, or subtract a baseline from the returns.",
+                "Raise the entropy bonus and check its sign, lower the learning rate, or subtract a baseline "
+                "from the returns.",
             )  # fmt: skip
 
 
@@ -139,7 +141,9 @@ class PolicyJump:
             if kl.values[i] > self.factor * usual:
                 yield Finding(
                     "policy_jump", "warning", "", int(kl.steps[i]),
-                    f"One update moved the policy by a KL of {kl.values[i]:.3g}" + (f", against a usual {usual:.2g}." if i else "."),
+                    f"One update moved the policy by a KL of {kl.values[i]:.3g}"
+                    + (f", against a usual {usual:.2g}." if i else "."),
                     {"kl": float(kl.values[i]), "usual kl": usual},
-                    "Lower the learning rate, clip the gradients, normalise the advantages, or stop an epoch at a target KL.",
+                    "Lower the learning rate, clip the gradients, normalise the advantages, or stop an epoch "
+                    "at a target KL.",
                 )  # fmt: skip

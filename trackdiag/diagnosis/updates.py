@@ -57,9 +57,11 @@ class UpdateTooSmall:
             if lost > self.rounded_away:
                 yield Finding(
                     "update_too_small", "warning", "", history.step,
-                    f"{lost:.0%} of the weights that got a gradient did not move: the step is smaller than their 16-bit type can hold.",
+                    f"{lost:.0%} of the weights that got a gradient did not move: the step is smaller than "
+                    "their 16-bit type can hold.",
                     {"share unmoved": lost, "weight epsilon": report.scalars["global/weight_epsilon"]},
-                    "Keep the weights in float32 and use autocast, or use an optimizer with master weights or stochastic rounding.",
+                    "Keep the weights in float32 and use autocast, or use an optimizer with master weights or "
+                    "stochastic rounding.",
                 )  # fmt: skip
         # Without a loss to show that nothing is being learnt, it takes a ratio ten times as small.
         limit = self.ratio / 10 if history.progress() is None else self.ratio
@@ -69,7 +71,8 @@ class UpdateTooSmall:
         if largest < limit:
             yield Finding(
                 "update_too_small", "warning", "", history.step,
-                f"No sampled step has moved the typical weight by more than {largest:.1e} of its size; about 1e-3 is usual.",
+                f"No sampled step has moved the typical weight by more than {largest:.1e} of its size; about "
+                "1e-3 is usual.",
                 {"update_ratio": largest, "learning rate": report.scalars["global/lr"]},
                 "Raise the learning rate. With SGD, also check the loss's scale and any clipping.",
             )  # fmt: skip
@@ -110,7 +113,8 @@ class UpdateTooLarge:
             if size > self.ratio:
                 yield Finding(
                     "update_too_large", "warning", part, history.step,
-                    f"One step changes the typical weight{f' of {part}' if part else ''} by {size:.2g} times its size; about 1e-3 is usual.",
+                    f"One step changes the typical weight{f' of {part}' if part else ''} by {size:.2g} times "
+                    "its size; about 1e-3 is usual.",
                     {"update_ratio": size, "learning rate": history.reports[-1].scalars.get("global/lr", np.nan)},
                     "Lower the learning rate, or warm it up.",
                 )  # fmt: skip

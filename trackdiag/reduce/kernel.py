@@ -87,7 +87,7 @@ def _bin(values: Any, scale: Any, first: Any, index: Any) -> None:
 
 @_helper
 def _count_pairs(index: Any, pairs: Any, next_block: int) -> None:
-    """Counting is the slowest part, so two bins are counted with one addition, and the next block is fetched meanwhile."""
+    """Counting is the slowest part, so one addition counts two values, and the next block is fetched meanwhile."""
     half = len(index) // 2
     left, right = index[:half], index[half : 2 * half]
     for i in range(half):

@@ -10,6 +10,8 @@ import itertools
 import json
 import os
 import sqlite3
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from trackdiag.sinks.history import History, load
 from trackdiag.sinks.record_format import FILE_NAME, pack_counts, pack_floats
 
 _BUSY_SECONDS = 60.0
+# Commits this close together do not wait for the disk. They survive a kill, though not a crash of the machine.
+_RAPID_SECONDS = 0.2
 
 
 def claim(folder: Path, lock_name: str) -> filelock.BaseFileLock:
@@ -43,6 +47,7 @@ class RecordSink:
         self.path = folder / FILE_NAME
         self._lock = claim(folder, ".record.lock")
         self._connection: sqlite3.Connection | None = None
+        self._committed_at = -_RAPID_SECONDS
         self._ids: dict[tuple[str, str], int] = {}
         # An earlier record is left alone until the first write: `resume` may yet ask to go on with it.
         if not self.path.exists():
@@ -72,7 +77,6 @@ class RecordSink:
             os.replace(draft, self.path)
         connection = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, check_same_thread=False)
         record_format.check(connection, self.path)
-        connection.execute("PRAGMA synchronous = NORMAL")
         self._connection = connection
         self._read_ids()
         return connection
@@ -100,9 +104,12 @@ class RecordSink:
             self._connect().executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
 
     @contextlib.contextmanager
-    def _whole_or_not_at_all(self) -> Any:
+    def _whole_or_not_at_all(self) -> Iterator[None]:
         connection = self._connect()
         try:
+            if not connection.in_transaction:
+                rapid = time.monotonic() - self._committed_at < _RAPID_SECONDS
+                connection.execute(f"PRAGMA synchronous = {'OFF' if rapid else 'NORMAL'}")
             yield
         except sqlite3.Error:  # a full disk, say: later reports may fit again
             connection.rollback()
@@ -144,9 +151,10 @@ class RecordSink:
             self._insert("checkpoints", [(step, file)])
 
     def flush(self) -> None:
-        if self._connection is not None:
+        if self._connection is not None and self._connection.in_transaction:
             with self._whole_or_not_at_all():
                 self._connection.commit()
+            self._committed_at = time.monotonic()
 
     def read(self) -> History:
         self.flush()

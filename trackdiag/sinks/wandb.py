@@ -6,19 +6,22 @@ import functools
 import itertools
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from trackdiag.notices import Notices
 from trackdiag.records import Finding, Record, Report
+from trackdiag.sinks import wandb_limits
 from trackdiag.sinks.keys import Keys
+from trackdiag.sinks.wandb_limits import Thinner
 from trackdiag.sinks.wandb_outbox import Outbox, is_open, outbox_of
 from trackdiag.views.tables import brought_up_to_date
 
 
 class WandbSink:
     def __init__(
-        self, run: Any, *, commit: bool, name: str, first_media: int, notices: Notices, flush: Callable[[], None]
+        self, run: Any, *, commit: bool, name: str, first_media: float, notices: Notices, flush: Callable[[], None]
     ) -> None:
         """`run=None` is whichever run is active. `flush` makes the monitor hand over all that it holds."""
         self._run, self._commit, self._name = run, commit, name
@@ -26,6 +29,8 @@ class WandbSink:
         self.read_record: Callable[[], Record | None] = lambda: None  # charts over time are drawn from it
         self._outbox: Outbox | None = None
         self._keys = Keys(notices)
+        self._samples: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(wandb_limits.ALL_SAMPLES_UNTIL))
+        self._logs: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(wandb_limits.ALL_LOGS_UNTIL))
         self._latest = Report(0)
         self._findings: list[Finding] = []
         self._tables_are_of: Report | None = None
@@ -41,7 +46,7 @@ class WandbSink:
             if self._run is not None and not getattr(run, "disabled", False):
                 self._notices.once("finished", "the W&B run has finished, so samples go only to the local record")
             return
-        self._detach()
+        self.detach()
         outbox = outbox_of(run)
         outbox.live |= self._commit
         names = itertools.chain([self._name], (f"{self._name or 'model'}{i}" for i in itertools.count(2)))
@@ -55,7 +60,7 @@ class WandbSink:
         outbox.before_finish.append(self._before_finish)
         self._keys, self._outbox, self._finished = Keys(self._notices, name), outbox, False
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         outbox, self._outbox = self._outbox, None
         if outbox is not None and not outbox.closed:
             outbox.models[self._keys.model] = self._latest.step
@@ -70,15 +75,28 @@ class WandbSink:
             outbox.put_job(functools.partial(_announce, report.findings, list(self._findings), self._keys))
             outbox.put_sample(report.step, functools.partial(_findings_table, list(self._findings), self._keys))
         if not report.sampled:
-            outbox.put_logged(report.step, report.scalars)
+            # Each set of keys has its own count, or a rare one could be thinned away altogether.
+            if self._passes(self._logs[frozenset(report.scalars)]):
+                outbox.put_logged(report.step, report.scalars)
             return
         tensors = sum(map(len, report.tensors.values()))
-        outbox.put_sample(report.step, functools.partial(row_of, report, self._keys), tensors)
+        if self._passes(self._samples[frozenset((*report.tensors, *report.attributions))]):
+            outbox.put_sample(report.step, functools.partial(row_of, report, self._keys), tensors)
         self._latest = brought_up_to_date(self._latest, report)
         # Each table is a file and an artifact. Doubling the gap keeps a run of any length under W&B's file limit.
         if report.step >= self._next_media:
             self._next_media = 2 * report.step
             self._send_media(final=False)
+
+    def _passes(self, thinner: Thinner) -> bool:
+        passes = thinner.passes()
+        if not passes:
+            self._notices.once(
+                "long",
+                "this run has more points than W&B advises for one key, so ever fewer are sent from here on. "
+                "The local record has them all. A larger every= spaces them evenly",
+            )
+        return passes
 
     def _send_media(self, final: bool) -> None:
         outbox, latest, keys = self._outbox, self._latest, self._keys
@@ -115,7 +133,7 @@ class WandbSink:
     def close(self) -> None:
         self._send_media(final=True)
         self.wait()
-        self._detach()
+        self.detach()
 
 
 def row_of(report: Report, keys: Keys) -> dict[str, Any]:

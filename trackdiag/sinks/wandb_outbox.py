@@ -20,6 +20,7 @@ import numpy as np
 from trackdiag.notices import Notices
 from trackdiag.records import TRANSITIONS
 from trackdiag.sinks.keys import STEP
+from trackdiag.sinks.wandb_limits import Allowance
 
 Row = Callable[[], dict[str, Any]]  # built only when it leaves, so a thinned one costs nothing
 
@@ -49,6 +50,8 @@ class Outbox:
         self.run = run
         self.live = False
         self.closed = False
+        self.paced = not run.offline
+        self._allowance = Allowance()
         self.models: dict[str, float] = {}  # the last step sent under each name, or inf while its monitor is open
         self.error: Exception | None = None  # for a strict monitor to raise
         self.before_finish: list[Callable[[], None]] = []
@@ -120,7 +123,12 @@ class Outbox:
 
     def _make_room(self, waiting: dict[int, Any], limit: int) -> None:
         self._changed.notify_all()
-        while self.live and len(waiting) > limit and not self._stalled(STALLED_AFTER) and not self.closed:
+        while (
+            self.live
+            and len(waiting) > limit
+            and self._has_work()
+            and not (self._stalled(STALLED_AFTER) or self.closed)
+        ):
             self._changed.wait(0.1)
         if len(waiting) <= limit:
             return
@@ -128,7 +136,11 @@ class Outbox:
         marks = np.linspace(steps[0], steps[-1], limit // 2)
         for step in set(steps.tolist()) - set(steps[np.searchsorted(steps, marks).clip(max=len(steps) - 1)].tolist()):
             del waiting[step]
-        cause = "W&B is not keeping up" if self.live else "you log to W&B less often than trackdiag has rows to add"
+        cause = (
+            "W&B is not answering, or takes fewer rows a minute than there are"
+            if self.live
+            else "you log to W&B less often than trackdiag has rows to add"
+        )
         cure = "`trackdiag upload DIR` sends it later" if self.live else "watch(..., commit=True) sends them at once"
         self.notices.once("behind", f"{cause}, so those waiting are being thinned. The local record is whole; {cure}")
 
@@ -145,8 +157,12 @@ class Outbox:
         return since is not None and time.monotonic() - since > seconds
 
     def _has_work(self) -> bool:
-        if self._jobs or ((self._samples or self._logged) and (self.live or self._finishing)):
+        if self._jobs or ((self._samples or self._logged) and self._finishing):
             return True
+        if self.paced and self._allowance.used_up():
+            return False
+        if self.live:
+            return bool(self._samples or self._logged)
         # Logged values wait for the user's first row, which shows the keys that they send themselves.
         return self._row_may_be_new and bool(self._samples or (self._logged and self._user_keys))
 
@@ -164,7 +180,8 @@ class Outbox:
             with self._changed:
                 self._busy_since = None
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self.closed or self._has_work())
+                while not (self.closed or self._has_work()):
+                    self._changed.wait(1.0 if self.paced else None)
                 if self.closed:
                     return
                 self._busy_since = time.monotonic()
@@ -218,6 +235,8 @@ class Outbox:
             self._defined.add(key)
             if isinstance(row[key], int | float) or "_hist/" in key:
                 self.run.define_metric(key, step_metric=axes.get(key, STEP), step_sync=False)
+        with self._changed:
+            self._allowance.spend(len(row))
         self.run.log({**row, STEP: step}, commit=commit)
 
     def _finish(self) -> None:

@@ -28,12 +28,18 @@ _LEAST = {
     "schedule.final_fraction": 0,
     "clip_grad_norm": 0,
 }
+_MAY_BE_NONE = ("resume", "wandb.entity", "wandb.group", "wandb.name", "diagnostics.include", "diagnostics.exclude")
 _NUMBER_TYPES = {"int": (int,), "float": (int, float), "bool": (bool,)}
 
 
 def plain(cfg: Any) -> dict[str, Any]:
     """The config as plain values, with interpolations resolved."""
     values: Any = OmegaConf.to_container(OmegaConf.structured(cfg), resolve=True, enum_to_str=True)
+    for key in _MAY_BE_NONE:  # YAML reads Python's None as a string
+        section, _, name = key.rpartition(".")
+        place = values.get(section) if section else values
+        if isinstance(place, dict) and place.get(name) == "None":
+            place[name] = None
     return values
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-import shlex
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,15 +15,11 @@ from hydra.core.hydra_config import HydraConfig
 
 from trackdiag import run_file
 from trackdiag.monitor import new_folder
-from trackdiag.notices import InputError, say
+from trackdiag.notices import InputError
 from trackdiag.sinks.record import claim
-from trackdiag.sinks.wandb_outbox import outbox_of
 from trackdiag.training import config, multirun, ranks
-from trackdiag.training.schema import Mode
+from trackdiag.training.wandb_run import close_run, open_run
 from trackdiag.watching import recording_to
-
-INIT_SECONDS = 20.0
-FINISH_SECONDS = 60.0
 
 
 def run_folder(cfg: Any) -> Path:
@@ -54,13 +49,20 @@ def experiment(cfg: Any) -> Iterator[Any]:
         if earlier and not values.get("resume"):
             raise InputError(f"{folder} already holds a run. Go on with it by resume={folder}, or choose a new folder")
         identity = earlier.get("wandb") or _identity(values, folder)
-        run = open_run(folder, identity, values, resume=bool(earlier))
+        # Before the run opens, which takes seconds, so that a job killed then can be resumed.
+        choices = earlier.get("choices", multirun.choices())
+        run_file.update(folder, config=values, choices=choices, wandb=identity, status="running", error=None)
+        try:
+            run = open_run(folder, identity, values, str(_options(values).get("mode") or "auto").lower(), bool(earlier))
+        except InputError:
+            if not earlier:
+                (folder / run_file.FILE_NAME).unlink()
+            raise
         ending = {"status": "finished", "error": None}
         exit_code = 0
         try:
-            run_file.update(folder, config=values, wandb={**identity, "id": run.id}, status="running", error=None)
-            if not earlier:
-                run_file.update(folder, choices=multirun.choices())
+            if not run.disabled and run.id != identity["id"]:  # a sweep agent chooses it
+                run_file.update(folder, wandb={**identity, "id": run.id})
             with recording_to(folder):
                 yield run
         except BaseException as error:
@@ -69,7 +71,7 @@ def experiment(cfg: Any) -> Iterator[Any]:
                 run.mark_preempting()
             raise
         finally:
-            with contextlib.suppress(OSError):  # a full disk must not hide the error that it caused
+            with contextlib.suppress(InputError):  # a full disk must not hide the error that it caused
                 run_file.update(folder, **ending)
             close_run(run, exit_code)
 
@@ -91,7 +93,11 @@ def _options(values: dict[str, Any]) -> dict[str, Any]:
 def _identity(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     group, name = multirun.group_and_name(folder)
     # WANDB_RUN_ID would make one run of all the jobs of a sweep.
-    identity = {"id": secrets.token_hex(4) if group else None, "group": group, "name": name}
+    identity = {
+        "id": (not group and os.environ.get("WANDB_RUN_ID")) or secrets.token_hex(4),
+        "group": group,
+        "name": name,
+    }
     if "WANDB_PROJECT" not in os.environ:
         identity["project"] = "trackdiag"
     options = _options(values)
@@ -99,45 +105,3 @@ def _identity(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if name and options.get("name"):
         identity["name"] = f"{options['name']} {name}"
     return identity
-
-
-def open_run(folder: Path, identity: dict[str, Any], values: dict[str, Any], resume: bool = False) -> Any:
-    """A run whose steps are ours. It never prompts, and goes offline where it cannot go online."""
-    mode = str(_options(values).get("mode") or "auto").lower()
-    if mode == "auto":
-        mode = os.environ.get("WANDB_MODE", "online").replace("dryrun", "offline")
-    if mode not in Mode.__members__:
-        raise InputError(f"wandb.mode must be one of {', '.join(Mode.__members__)}, not {mode!r}")
-    # Silent, because we say where the run is ourselves, in one line.
-    wandb.setup(wandb.Settings(silent=True))
-    settings = wandb.Settings(silent=True, console="off", init_timeout=INIT_SECONDS, finish_timeout=FINISH_SECONDS)
-
-    def start(mode: Any) -> Any:
-        again: Any = "allow" if resume else None
-        return wandb.init(
-            dir=folder, config=values, mode=mode, settings=settings, reinit="finish_previous", resume=again, **identity
-        )
-
-    try:
-        if mode == "online" and not wandb.login(prompt=False, verify=False):
-            say("no W&B login was found, so this run is offline")
-            mode = "offline"
-        try:
-            run = start(mode)
-        except wandb.errors.CommError as error:
-            say(f"W&B could not be reached ({str(error).splitlines()[0]}), so this run is offline")
-            run = start("offline")
-    except (wandb.errors.UsageError, ValueError) as error:
-        raise InputError(f"W&B refused the run's settings: {error}") from error
-    if not run.disabled:
-        outbox_of(run).live = True
-        if not run.offline:
-            say(f"the W&B run is at {run.url}")
-    return run
-
-
-def close_run(run: Any, exit_code: int = 0) -> None:
-    files = Path(run.dir).parent if run.offline and not run.disabled else None
-    run.finish(exit_code=exit_code)
-    if files is not None:
-        say(f"to upload the W&B run: wandb sync {shlex.quote(str(files))}")

@@ -24,6 +24,7 @@ from trackdiag.sinks.wandb_checkpoints import log_checkpoint
 from trackdiag.training import config, console, multirun, ranks, resume, signals
 from trackdiag.training.experiment import run_folder
 from trackdiag.training.task import Task
+from trackdiag.training.upload import catch_up
 from trackdiag.views import tables
 from trackdiag.watching import checked_signals
 
@@ -41,7 +42,8 @@ class Job:
         config.check(cfg)
         self._stored_config = config.shareable(cfg)
         self.cfg = cfg = OmegaConf.create(config.plain(cfg))
-        self._checkpoint = self._checkpoint_to_resume()
+        self._was_killed = bool(cfg.resume) and run_file.read(Path(cfg.resume).expanduser()).get("status") == "running"
+        self._checkpoint = resume.checkpoint_for(cfg, self._stored_config)
         self._device = ranks.choose_device(cfg.device)
         _seed(cfg.seed)
         self.task: Task = config.build(cfg, "task")
@@ -77,21 +79,6 @@ class Job:
         if self._checkpoint is not None:
             self._restore(self._checkpoint)
 
-    def _checkpoint_to_resume(self) -> dict[str, Any] | None:
-        if self.cfg.resume is None:
-            return None
-        folder = Path(self.cfg.resume).expanduser()
-        resume.check_fits(folder, self._stored_config)
-        if not checkpoints.saved(folder / checkpoints.FOLDER):
-            say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
-            return None
-        checkpoint = checkpoints.load_checkpoint(folder)
-        if self.cfg.steps < checkpoint["step"]:
-            raise InputError(f"steps={self.cfg.steps} is less than the {checkpoint['step']} that {folder} has done")
-        if len(checkpoint["random"]) != ranks.world_size():
-            raise InputError(f"the run in {folder} had {len(checkpoint['random'])} processes; resume it with as many")
-        return checkpoint
-
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         try:
             self.model.load_state_dict(checkpoint["model"])
@@ -107,7 +94,7 @@ class Job:
     def fit(self, monitor: Monitor, run: Any = None) -> None:
         """Train to `cfg.steps`. Checkpoints go into the monitor's folder, and to `run` as artifacts."""
         cfg, self._folder = self.cfg, monitor.dir
-        self._take_up(monitor)
+        self._take_up(monitor, run)
         quiet = ranks.rank() > 0 or multirun.is_multirun()
         latest: dict[str, Any] = dict(self.metrics)
         with signals.stop_requests() as requests, console.progress(self.step, cfg.steps, quiet) as show:
@@ -130,7 +117,7 @@ class Job:
                 if stop_signal:
                     signals.stop(stop_signal, f"stopped after step {self.step}. Go on with resume={self._folder}")
 
-    def _take_up(self, monitor: Monitor) -> None:
+    def _take_up(self, monitor: Monitor, run: Any) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is not None:
             monitor.load_state_dict(checkpoint["monitor"])
@@ -139,6 +126,9 @@ class Job:
             monitor.load_state_dict(monitor.state_dict())  # step 0: what the lost process recorded is dropped
         if self.cfg.resume is not None and self._folder is not None and not ranks.rank():
             checkpoints.discard_after(self._folder / checkpoints.FOLDER, self.step)
+            if run is not None and self._was_killed:
+                with isolation.isolated():
+                    catch_up(run, self._folder, self.step)
 
     def _train_step(self) -> dict[str, Any]:
         cfg, optimizer, scaler = self.cfg, self.optimizer, self._scaler

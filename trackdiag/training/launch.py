@@ -17,18 +17,19 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trackdiag import run_file
-from trackdiag.notices import InputError, near, say
+from trackdiag.notices import InputError, say
 from trackdiag.training import config, multirun, overrides, ranks, resume, schema
+from trackdiag.training.messages import explained
 from trackdiag.training.sweeps import Compare
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
-_GROUPS = ("task", "optimizer")
 _RESUMED = "trackdiag_resumed"
 
 
@@ -49,10 +50,10 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
             Compare.finish()
     except KeyboardInterrupt:
         sys.exit(130)
-    except (InputError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
+    except (InputError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1" or not _is_users(error):
             raise
-        say(f"error: {_explained(error, arguments)}")
+        say(f"error: {explained(error, arguments, CONF)}")
         sys.exit(2)
 
 
@@ -60,6 +61,7 @@ def _resuming(arguments: list[str]) -> tuple[str, list[str]]:
     """With `resume=FOLDER`, the config stored there takes the place of `config.yaml`."""
     given = [overrides.value_of(text) for text in arguments if text.startswith("resume=")]
     if not given or given[-1] is None:
+        _refuse_a_used_folder(arguments)
         return "config", arguments
     folder = Path(given[-1]).expanduser().absolute()
     stored = resume.stored_config(folder)
@@ -70,7 +72,7 @@ def _resuming(arguments: list[str]) -> tuple[str, list[str]]:
         key, _, value = text.partition("=")
         if key == "sweep":
             raise InputError("resume goes on with one run, so it cannot be used with sweep=")
-        if key in _GROUPS:  # the first command again, with resume= added, is fine
+        if key in schema.GROUPS:  # the first command again, with resume= added, is fine
             chosen = run_file.read(folder).get("choices", {}).get(key)
             if value != chosen:
                 raise InputError(f"{text} does not fit the run in {folder}, which has {key}={chosen}")
@@ -90,6 +92,15 @@ def _resuming(arguments: list[str]) -> tuple[str, list[str]]:
     return _RESUMED, kept
 
 
+def _refuse_a_used_folder(arguments: list[str]) -> None:
+    """Before Hydra writes its own files over the earlier run's."""
+    for key, file in (("hydra.run.dir=", run_file.FILE_NAME), ("hydra.sweep.dir=", multirun.SWEEP_FILE)):
+        for folder in (overrides.value_of(text) for text in arguments if text.startswith(key)):
+            if folder and not ranks.rank() and os.path.exists(os.path.join(folder, file)):
+                go_on = f"Go on with it by resume={folder}, or choose" if file == run_file.FILE_NAME else "Choose"
+                raise InputError(f"{folder} already holds a run. {go_on} a new folder")
+
+
 @contextlib.contextmanager
 def _as_command_line(arguments: list[str]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
@@ -98,6 +109,10 @@ def _as_command_line(arguments: list[str]) -> Iterator[None]:
         if "HYDRA_FULL_ERROR" not in os.environ:  # so that errors reach us, and are not printed first
             undo.callback(os.environ.pop, "HYDRA_FULL_ERROR")
             os.environ["HYDRA_FULL_ERROR"] = "1"
+        # Notepad's byte order mark would hide a file's `# @package` line, and its values would land elsewhere.
+        read_header = vars(ConfigSource)["_get_header_dict"]
+        undo.callback(setattr, ConfigSource, "_get_header_dict", read_header)
+        ConfigSource._get_header_dict = staticmethod(lambda text: read_header(text.lstrip("\ufeff")))  # type: ignore[method-assign]
         if hasattr(argparse.ArgumentParser, "_check_help"):  # Python 3.14 refuses Hydra 1.3's lazy help text
             undo.callback(setattr, argparse.ArgumentParser, "_check_help", argparse.ArgumentParser._check_help)
             argparse.ArgumentParser._check_help = lambda *_: None
@@ -112,7 +127,7 @@ def _tidy_on_refusal(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig],
         except Exception as error:
             folder = Path(HydraConfig.get().runtime.output_dir)
             if multirun.is_multirun() and not run_file.read(folder):  # so that the comparison shows what became of it
-                with contextlib.suppress(OSError, OmegaConfBaseException):
+                with contextlib.suppress(InputError, OmegaConfBaseException):
                     failure = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
                     run_file.update(folder, config=config.shareable(cfg), choices=multirun.choices(), **failure)
             # Hydra makes the folder before the job can look at its config.
@@ -134,45 +149,10 @@ def _tidy_on_refusal(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig],
 
 def _is_users(error: Exception) -> bool:
     """An OSError is bad input only where Hydra met it, on its folders and files. One in training keeps its trace."""
-    if not isinstance(error, OSError):
+    if not isinstance(error, OSError | UnicodeDecodeError):
         return True
     trace, modules = error.__traceback__, []
     while trace is not None:
         modules.append(trace.tb_frame.f_globals.get("__name__", ""))
         trace = trace.tb_next
     return __name__ not in modules[1:]
-
-
-def _explained(error: Exception, arguments: list[str]) -> str:
-    text = str(error).strip()
-    if isinstance(error, OSError) and error.filename:
-        return f"cannot write to {error.filename}: {error.strerror}. Choose another folder with hydra.run.dir="
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        extra = {"joblib": "sweep", "submitit": "cluster"}.get(name.partition("_")[0])
-        if extra and group == "hydra/launcher":
-            return f'the {name} launcher is not installed. In the trackdiag checkout, run: pip install ".[{extra}]"'
-        return f"there is no {group} named {name!r}; the choices are {', '.join(error.options)}"
-    if isinstance(error, yaml.YAMLError):
-        tab = " YAML is indented with spaces, not tabs." if "\\t" in text else ""
-        return f"a config file is not valid YAML.{tab} {' '.join(text.split())}"
-    unknown = re.match(r"Could not override '(.+?)'", text)
-    if unknown and isinstance(error, ConfigCompositionException):
-        keys = _keys(arguments)
-        return f"there is no setting {unknown[1]!r}. The nearest are: {near(unknown[1], keys)}. --help lists them all"
-    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
-    if isinstance(cause, OmegaConfBaseException):
-        where = f"{cause.full_key}: " if cause.full_key else ""
-        return where + str(cause).splitlines()[0]
-    return re.split(r"\n(?:Config search path:|See https)", text)[0].strip()
-
-
-def _keys(arguments: list[str]) -> list[str]:
-    choices = [text for text in arguments if text.partition("=")[0] in _GROUPS and "," not in text]
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        try:
-            cfg = hydra.compose("config", choices)
-        except HydraException:
-            cfg = hydra.compose("config")
-    values: Any = OmegaConf.to_container(cfg)
-    return [*run_file.flat(values), *_GROUPS]

@@ -1,12 +1,13 @@
-"""Which config a resumed run may have."""
+"""Which config a resumed run may have, and which checkpoint it starts from."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from trackdiag import run_file
-from trackdiag.notices import InputError
+from trackdiag import checkpoints, run_file
+from trackdiag.notices import InputError, say
+from trackdiag.training import ranks
 
 # Everything else decides what the weights and the optimizer's state mean.
 _MAY_CHANGE = (
@@ -30,7 +31,7 @@ def stored_config(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def check_fits(folder: Path, wanted: dict[str, Any]) -> None:
+def _check_fits(folder: Path, wanted: dict[str, Any]) -> None:
     stored, asked = run_file.flat(stored_config(folder)), run_file.flat(wanted)
     changed = [
         key
@@ -44,3 +45,19 @@ def check_fits(folder: Path, wanted: dict[str, Any]) -> None:
             f"{key}={asked.get(key)} does not fit the run in {folder}, which has {key}={stored.get(key)}. "
             f"A resume may change {', '.join(_MAY_CHANGE)}, {', '.join(k.rstrip('.') for k in _MAY_CHANGE_BELOW)}"
         )
+
+
+def checkpoint_for(cfg: Any, wanted: dict[str, Any]) -> dict[str, Any] | None:
+    if cfg.resume is None:
+        return None
+    folder = Path(cfg.resume).expanduser()
+    _check_fits(folder, wanted)
+    if not checkpoints.saved(folder / checkpoints.FOLDER):
+        say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
+        return None
+    checkpoint = checkpoints.load_checkpoint(folder)
+    if cfg.steps < checkpoint["step"]:
+        raise InputError(f"steps={cfg.steps} is less than the {checkpoint['step']} that {folder} has done")
+    if len(checkpoint["random"]) != ranks.world_size():
+        raise InputError(f"the run in {folder} had {len(checkpoint['random'])} processes; resume it with as many")
+    return checkpoint

@@ -1,38 +1,39 @@
 """The types of `conf/config.yaml`, which holds the values. Hydra refuses a key or a type that is not here."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
 NAME = "trackdiag_schema"
+GROUPS = ("task", "optimizer")
 
 
-class Placement(str, Enum):
+class Placement(StrEnum):
     none = "none"
     pre = "pre"
     post = "post"
 
 
-class Kind(str, Enum):
+class Kind(StrEnum):
     layer = "layer"
     rms = "rms"
 
 
-class EncoderNorm(str, Enum):
+class EncoderNorm(StrEnum):
     none = "none"
     before = "before"
     after = "after"
 
 
-class Precision(str, Enum):
+class Precision(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
 
 
-class Mode(str, Enum):
+class Mode(StrEnum):
     auto = "auto"
     online = "online"
     offline = "offline"

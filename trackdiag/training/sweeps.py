@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from trackdiag.notices import InputError, Notices, printable
 from trackdiag.sinks.keys import Keys
-from trackdiag.training.experiment import close_run, open_run
+from trackdiag.training.wandb_run import close_run, open_run
 
 
 class Compare(Callback):
@@ -52,7 +52,7 @@ def _log_summary(comparison: Any, folder: Path, identity: dict[str, Any], mode: 
     from trackdiag.sinks import wandb_media
 
     identity = {**identity, "id": f"{identity['id']}-summary", "name": "comparison", "job_type": "summary"}
-    run = open_run(folder, identity, {"wandb": {"mode": mode}})
+    run = open_run(folder, identity, {}, mode)
     try:
         if not run.disabled:
             tables = {"tables/settings": comparison.rows(), "tables/runs": comparison.run_rows()}

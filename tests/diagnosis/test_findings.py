@@ -1,0 +1,160 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import trackdiag
+from benchmarks.zoo.runs import Apply
+from tests.support.glossary import assert_documented
+from tests.support.offline import finished
+from tests.support.toy import CUSTOM, ROOT, mlp, trackdiag_train, train
+from trackdiag import Finding, load, load_checkpoint, watch
+from trackdiag.cli import main
+from trackdiag.diagnosis.engine import BUILT_IN
+
+
+def dead():
+    model = mlp()
+    model[0].bias.data[1:] = -50
+    return model
+
+
+def findings(model, steps=20, **options):
+    with watch(model, dir=f"record{len(list(Path().iterdir()))}", strict=True, **options) as monitor:
+        train(model, steps, after=lambda _, loss: monitor.log({"loss": loss}))
+    assert (
+        monitor.findings
+        == load(monitor.dir).findings
+        == trackdiag.diagnose(load(monitor.dir), options.get("rules", True))
+    )
+    return monitor
+
+
+def one_step(model, x, **options):
+    with watch(model, strict=True, **options) as monitor:
+        output = model(x)
+        output.square().mean().backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
+    return load(monitor.dir).reports[0].scalars
+
+
+def mean_cosine(vectors):
+    cosines = nn.functional.cosine_similarity(vectors[..., None, :, :], vectors[..., None, :], dim=-1)
+    return cosines[..., ~torch.eye(vectors.shape[-2], dtype=torch.bool)].mean().item()
+
+
+def test_the_measurements_equal_their_definitions():
+    model, x = nn.Sequential(nn.Linear(6, 20), nn.ReLU(), nn.Linear(20, 12), nn.Tanh()), 20 * torch.randn(8, 5, 6)
+    model[0].bias.data[:7] = torch.tensor([-999.0] * 5 + [-22, -22])
+    hidden, output, scalars = model[:2](x), model(x), one_step(model, x)
+    activity = hidden.mean((0, 1))
+    wanted = {
+        "dead_units/1": (hidden == 0).all(0).all(0).float().mean().item(),
+        "dormant_units/1": (activity / activity.mean() <= 0.025).float().mean().item(),
+        "saturation/3": (output.abs() > 0.99).float().mean().item(),
+        "token_similarity/1": mean_cosine(hidden),
+        "sample_similarity/1": mean_cosine(hidden.flatten(1)),
+    }
+    assert {key: scalars[key] for key in wanted} == pytest.approx(wanted, rel=1e-5) and wanted["dead_units/1"] >= 0.25
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_attention_is_measured_beside_the_real_call(functional):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attn = nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def heads(self, x):
+            return (
+                part.unflatten(-1, (2, 4)).transpose(1, 2) for part in (x @ self.attn.in_proj_weight.T).chunk(3, -1)
+            )
+
+        def forward(self, x):
+            if functional:
+                return nn.functional.scaled_dot_product_attention(*self.heads(x), is_causal=True)
+            return self.attn(x, x, x, attn_mask=future)[0]
+
+    model, x, future = nn.Sequential(Attends()), 3 * torch.randn(3, 5, 8), torch.ones(5, 5, dtype=torch.bool).triu(1)
+    original = nn.functional.scaled_dot_product_attention
+    weights = model[0].attn(x, x, x, attn_mask=future, average_attn_weights=False)[1]
+    q, k, _ = model[0].heads(x)
+    scalars, name = one_step(model, x, attention=True), "0" if functional else "0.attn"
+    assert scalars[f"attention_logit/{name}"] == pytest.approx((q @ k.mT / 2).tril().abs().max().item(), rel=1e-5)
+    assert scalars[f"attention_entropy/{name}"] == pytest.approx(
+        torch.special.entr(weights).sum(-1).mean().item(), rel=1e-5
+    )
+    assert nn.functional.scaled_dot_product_attention is original
+
+
+def test_one_finding_reaches_the_console_wandb_the_page_and_check(run, capsys):
+    monitor = findings(dead(), steps=120, commit=True)
+    (finding,) = monitor.findings
+    assert (finding.rule, finding.where, finding.evidence["dead_units"]) == ("dead_units", "1", 15 / 16)
+    assert capsys.readouterr().err.count(finding.message) == 1
+    logged = finished(run)
+    assert logged.summary["trackdiag/findings"] == 1 and [alert.level for alert in logged.alerts] == ["WARN"]
+    assert logged.table("tables/findings")[0]["message"] == finding.message
+    logged.rows = [{key: value for key, value in row.items() if key != "loss"} for row in logged.rows]
+    assert_documented(logged, [])
+
+    assert main(["check", str(monitor.dir), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)[0]["rule"] == "dead_units"
+    assert main(["check", str(monitor.dir), "--ignore", "dead_units"]) == main(["report", str(monitor.dir)]) == 0
+    assert '"chart":"dead_units"' in (monitor.dir / "report.html").read_text()
+
+
+def test_rules_can_be_tuned_silenced_and_added():
+    def wide(history):
+        yield Finding("wide", "info", "", history.reports[0].step, "It is wide.")
+
+    assert not findings(dead(), rules={"dead_units": {"share": 0.99}}).findings
+    assert [f.rule for f in findings(dead(), rules={"dead_units": False, "wide": wide}).findings] == ["wide"]
+    assert main(["check", str(findings(dead(), rules=False).dir)]) == 1  # it runs them on the record
+    for rules, words in (
+        ({"dead": False}, "nearest are: dead_units"),
+        ({"dead_units": {"level": 1}}, "numbers for share"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            watch(mlp(), rules=rules)
+
+
+@pytest.mark.parametrize(("lasts", "where"), [(False, ""), (True, "input")])
+@pytest.mark.parametrize("log_first", [False, True])
+def test_a_nan_between_samples_brings_one_forward_and_is_placed_only_if_seen_again(lasts, where, log_first):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(model, dir="record", strict=True) as monitor:
+        for step in range(1, 46):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 6) * (math.nan if step == 37 or (lasts and step > 37) else 1)).square().mean()
+            loss.backward()
+            log_first and monitor.log({"loss": loss})
+            optimizer.step()
+            log_first or monitor.log({"loss": loss})
+    history = load("record")
+    assert history.steps[-2:] == (32, 38) and not history.reports[-1].withheld
+    assert [(f.rule, f.where, f.step) for f in history.findings] == [("nonfinite", where, 37 - log_first)]
+
+
+def test_nan_made_in_backward_is_placed_and_a_mask_is_no_fault():
+    (finding,) = findings(mlp().insert(2, Apply(torch.sqrt)), steps=3).findings
+    assert (finding.where, "backward" in finding.message) == ("2", True)
+    masked = nn.Sequential(mlp(), Apply(lambda x: nn.functional.pad(x, (0, 1), value=-math.inf)))
+    assert not findings(masked).findings
+
+
+def test_the_job_stops_at_an_error_and_keeps_the_last_good_checkpoint(capsys):
+    job = *CUSTOM, "optimizer=sgd", "checkpoint.every=5", "checkpoint.keep=1", "wandb.mode=disabled"
+    assert trackdiag_train(*job, "steps=10", "hydra.run.dir=run") == 0
+    assert trackdiag_train("resume=run", "steps=500", "optimizer.lr=1e30", "stop_on_error=true") == 2
+    assert "on the finding" in capsys.readouterr().err and load_checkpoint("run")["step"] == 10
+    assert load("run").series("train/loss").steps[-1] <= 15
+
+
+def test_each_rule_has_its_entry_in_the_docs():
+    text = (ROOT / "docs/findings.md").read_text()
+    assert not [name for rule, own in BUILT_IN.items() for name in (rule, *vars(own)) if f"`{name}" not in text]

@@ -1,0 +1,59 @@
+"""Runs the docs' snippets. A page's Python blocks share a namespace; one that begins `# name.py` is that file."""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.toy import ROOT, mlp, python, trackdiag_train, train
+from trackdiag import cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+
+
+def run_command(line, capsys):
+    words = shlex.split(re.sub(r"[\[\]]| \.\.\.", "", line.rpartition("&& ")[2]), comments=True)
+    if words[:2] == ["python", "app.py"]:
+        python(*words[1:])
+    elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "resume=RUN_FOLDER" not in words:
+        # The jobs at full length have tests of their own. Here a long one runs for a step, and a sweep is composed.
+        sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m"]
+        many = "-m" in words or any(word.startswith("sweep=") for word in words)
+        short = [] if any(re.fullmatch(r"steps=\d\d\d?", word) for word in words) else ["steps=1"]
+        folder = [] if "hydra.run.dir" in line else [f"hydra.run.dir=run{len(os.listdir())}"]
+        arguments = [*sweep, "--cfg", "job"] if many else [*words[2:], *short, *folder, "wandb.mode=disabled"]
+        assert not trackdiag_train(*arguments), capsys.readouterr().err
+    elif words[0] == "trackdiag":
+        assert isinstance(cli._parser().parse_args(words[1:]), argparse.Namespace)
+    else:  # covered by .ci/run, the test of torchrun, and the tests of resume
+        assert words[0] in ("pytest", "torchrun") or "resume=RUN_FOLDER" in words, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_run_and_links_lead_somewhere(page, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [os.getcwd(), *sys.path])
+    text, model = page.read_text(), mlp()
+    scope = (
+        {"model": model, "batches": [(None, None)], "train_step": lambda *_: train(model, 1) and 1.0}
+        if page == PAGES[0]
+        else {}
+    )
+    for language, code in re.findall(r"```(python|bash)\n(.*?)```", text, re.DOTALL):
+        if language == "bash":
+            for line in code.splitlines():
+                run_command(line, capsys)
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        elif "from_pretrained" not in code or os.environ.get("TRACKDIAG_TEST_HUB"):
+            exec(compile(code, page.name, "exec"), scope)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor

@@ -1,0 +1,195 @@
+"""Kills, signals, outages and full disks, each caused for real."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.offline import offline_runs
+from tests.support.toy import CUSTOM, ROOT, environment, mlp, python, trackdiag_train, train
+from trackdiag import InputError, TrackdiagWarning, load, load_checkpoint, watch
+
+JOB = *CUSTOM, "checkpoint.every=10", "diagnostics.every=7", "schedule.decay_steps=500"
+
+
+def assert_same_run(folder, unbroken):
+    ours, theirs = load_checkpoint(folder), load_checkpoint(unbroken)
+    assert ours["step"] == theirs["step"] and ours["scaler"] == theirs["scaler"]
+    assert all(torch.equal(tensor, theirs["model"][name]) for name, tensor in ours["model"].items())
+    assert load(folder).reports == load(unbroken).reports
+    assert load(folder).series("train/loss").values.tolist() == load(unbroken).series("train/loss").values.tolist()
+
+
+def started(*overrides, past=0, **variables):
+    """The example in a process of its own, once it has a checkpoint beyond step `past`."""
+    command = [sys.executable, ROOT / "train_example.py", *overrides]
+    process = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment(**variables)
+    )
+    deadline = time.monotonic() + 90
+    while not any(int(file.stem[5:]) > past for file in Path("run/checkpoints").glob("step-*.pt")):
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return process
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_finished_run_is_extended_exactly_past_a_damaged_checkpoint(precision):
+    job = *JOB, f"precision={precision}", "wandb.mode=disabled"
+    assert trackdiag_train(*job, "steps=50", "hydra.run.dir=unbroken") == 0
+    assert trackdiag_train(*job, "steps=30", "hydra.run.dir=my runs/a=ü") == 0
+    os.truncate("my runs/a=ü/checkpoints/step-000030.pt", 500)
+    with pytest.warns(TrackdiagWarning, match="Passing over"):
+        assert trackdiag_train("resume=my runs/a=ü", "steps=50") == 0
+    assert_same_run("my runs/a=ü", "unbroken")
+
+
+def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
+    arguments, step, chance = (*JOB, "steps=600", "hydra.run.dir=run"), 0, random.Random(0)
+    for _ in range(2):
+        with started(*arguments, past=step) as process:
+            time.sleep(chance.uniform(0, 0.1))
+            process.kill()
+        arguments, step = ("resume=run",), load_checkpoint("run")["step"]
+        assert step < 600 and load("run").reports[-1].tensors
+    assert trackdiag_train("resume=run") == 0
+    assert trackdiag_train(*JOB, "steps=600", "hydra.run.dir=unbroken", "wandb.mode=disabled") == 0
+    assert_same_run("run", "unbroken")
+    parts = offline_runs("run")
+    assert {step for part in parts for step in part.series("train/loss")} == set(range(1, 601))
+    assert {step for part in parts for step in part.series("global/grad_norm")} == set(load("run").steps)
+    assert len({part.file.name for part in parts}) == 1
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_a_checkpoint_and_the_online_run_goes_on(number, code, stand_in, capsys):
+    with started(*JOB, "steps=100000", "hydra.run.dir=run", **stand_in.variables) as process:
+        assert trackdiag_train("resume=run") == 2 and "another live run" in capsys.readouterr().err
+        process.send_signal(number)
+        told = process.communicate(timeout=90)[1]
+    step = load_checkpoint("run")["step"]
+    assert process.returncode == code and f"stopped after step {step}" in told and "Traceback" not in told
+    assert (
+        load("run").series("train/loss").steps[-1] == step
+        and json.loads(Path("run/run.json").read_text())["status"] == "interrupted"
+    )
+    (ending,) = stand_in.endings.values()
+    assert ending["exitcode"] == (255 if number == signal.SIGINT else 143)
+    if number == signal.SIGTERM:
+        python(ROOT / "train_example.py", "resume=run", f"steps={step + 5}", **stand_in.variables)
+        assert len(stand_in.history) == 1 and list(stand_in.series("train/loss")) == list(range(1, step + 6))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["resume=run", "norm.placement=post"], "norm.placement=post does not fit"),
+        (["resume=run", "task.model.width=8"], "task.model.width=8 does not fit"),
+        (["resume=run", "task=digits"], "task=digits does not fit"),
+        (["resume=run", "steps=1"], "steps=1 is less than the 2"),
+        (["hydra.run.dir=run", "seed=5"], "already holds a run"),
+    ],
+)
+def test_what_cannot_fit_a_run_is_refused_by_name_and_changes_nothing(overrides, words, capsys):
+    assert trackdiag_train(*JOB, "+task.model.width=16", "steps=2", "wandb.mode=disabled", "hydra.run.dir=run") == 0
+    before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+    assert trackdiag_train(*overrides) == 2 and words in capsys.readouterr().err
+    assert before == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+
+
+def test_a_plain_watch_goes_on_from_its_state():
+    with watch(model := mlp(), every=5, dir="record") as monitor:
+        optimizer = train(model, 7)
+        torch.save(monitor.state_dict(), "state.pt")
+        train(model, 9, optimizer)  # lost with the process
+    with watch(model, every=5, dir="record", strict=True) as monitor:
+        monitor.load_state_dict(torch.load("state.pt", weights_only=True))
+        train(model, 4)
+        with pytest.raises(RuntimeError, match="before any step"):
+            monitor.load_state_dict(monitor.state_dict())
+    assert load("record").steps == (1, 2, 4, 5, 10) and not load("record").reports[-1].withheld
+    with watch(model, dir="other") as monitor, pytest.raises(InputError, match="format version 9"):
+        train(model, 0)
+        monitor.load_state_dict({"version": 9})
+
+
+@pytest.mark.parametrize("refuse", [429, 503, "gone", "slow"])
+def test_an_outage_costs_one_warning_and_no_sample(refuse, stand_in):
+    code = (
+        "import pathlib, time, trackdiag; from tests.support.toy import *\n"
+        "from trackdiag.sinks import wandb_outbox; wandb_outbox.GIVE_UP_AFTER = 1; wandb_outbox.MOST_SAMPLES = 50\n"
+        "with trackdiag.experiment({}), trackdiag.watch(model := mlp(), every=1, dir='record'):\n"
+        "    print(flush=True); input(); train(model, 400)\n"
+    )
+    variables = environment(**stand_in.variables, WANDB_FINISH_TIMEOUT="1")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], text=True, env=variables, **pipes) as process:
+        process.stdout.readline()
+        stand_in.refuse, stand_in.delay = (None, 30) if refuse == "slow" else (refuse, 0)
+        try:
+            told = process.communicate("\n", timeout=100)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 0 and told.count("TrackdiagWarning") == 1 and "trackdiag upload" in told, told
+    assert load("record").steps == tuple(range(1, 401))
+
+
+def test_upload_sends_a_copied_folder_with_its_checkpoints(stand_in):
+    assert trackdiag_train(*JOB, "steps=30", "wandb.mode=disabled", "hydra.run.dir=run") == 0
+    shutil.move("run", "elsewhere")
+    python("-m", "trackdiag", "upload", "elsewhere", **stand_in.variables)
+    history = load("elsewhere")
+    for key in ("train/loss", "global/grad_norm", "grad_norm/0.weight"):
+        series = history.series(key)
+        assert stand_in.series(key) == dict(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+    assert len(stand_in.series("grad_hist/0.weight")) == len(history.steps) and stand_in.config()["steps"] == 30
+    assert stand_in.files["artifact/step-000030.pt"] == Path("elsewhere/checkpoints/step-000030.pt").read_bytes()
+    assert len(stand_in.artifacts("model")) == 3 and stand_in.series("tables/layers")
+
+
+LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))\n"
+
+
+def test_a_full_disk_never_stops_a_watched_loop():
+    code = (
+        "import trackdiag; from tests.support.toy import *\nmonitor = trackdiag.watch(model := mlp(), every=1, "
+        "dir='record')\n"
+    )
+    done = python(
+        "-c", code + LIMIT.format(120_000) + "train(model, 300, after=lambda *_: monitor.flush()); print(monitor.step)"
+    )
+    assert done.stdout == "300\n" and done.stderr.count("TrackdiagWarning") == 1 and "local record" in done.stderr
+    assert 0 < len(load("record").reports) < 300 and all(len(report.tensors) == 5 for report in load("record").reports)
+
+
+def test_a_full_disk_never_destroys_the_last_good_checkpoint():
+    options = "+task.model.width=4096", "checkpoint.keep=1", "wandb.mode=disabled", "hydra.run.dir=run"
+    assert trackdiag_train(*JOB, *options, "steps=10") == 0
+    code = (
+        "from tests.support.toy import *\n" + LIMIT.format(400_000) + "exit(trackdiag_train('resume=run', 'steps=30'))"
+    )
+    done = python("-c", code, check=False)
+    assert done.returncode == 2 and "step 30 could not be written" in done.stderr and "Traceback" not in done.stderr
+    assert (
+        sorted(os.listdir("run/checkpoints")) == ["step-000010.json", "step-000010.pt"]
+        and load_checkpoint("run")["step"] == 10
+    )
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_keep_bounds_the_disk_with_wandbs_copies_counted(online, stand_in, tmp_path):
+    variables = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("DATA", "CACHE")} | (
+        stand_in.variables if online else {}
+    )
+    options = "+task.model.width=16384", "checkpoint.every=1", "checkpoint.keep=2", "steps=8"
+    python(ROOT / "train_example.py", *CUSTOM, *options, **variables)
+    assert 2 <= sum(file.is_file() and file.stat().st_size > 2e6 for file in tmp_path.rglob("*")) <= 3

@@ -1,0 +1,42 @@
+"""Keeps a long or fast run within W&B's published limits. The local record is not thinned."""
+
+from __future__ import annotations
+
+import time
+
+ROWS_A_MINUTE, VALUES_A_MINUTE = 1000, 100_000
+# Thinning from these on keeps a key under 10,000 histograms and 100,000 scalars for about a million steps.
+ALL_SAMPLES_UNTIL, ALL_LOGS_UNTIL = 1500, 20_000
+
+
+class Thinner:
+    """Passes the first `whole` items, then every second one until the count has doubled, every fourth, and so on.
+
+    >>> thinner = Thinner(2)
+    >>> [i for i in range(20) if thinner.passes()]
+    [0, 1, 2, 4, 8, 16]
+    """
+
+    def __init__(self, whole: int) -> None:
+        self._whole, self._seen = whole, -1
+
+    def passes(self) -> bool:
+        self._seen += 1
+        return self._seen % (1 << (self._seen // self._whole).bit_length()) == 0
+
+
+class Allowance:
+    """What may still be sent this minute."""
+
+    def __init__(self) -> None:
+        self._rows, self._values, self._since = 0.0, 0.0, time.monotonic()
+
+    def spend(self, values: int) -> None:
+        self._rows, self._values = self._rows + 1, self._values + values
+
+    def used_up(self) -> bool:
+        now = time.monotonic()
+        minutes, self._since = (now - self._since) / 60, now
+        self._rows = max(0.0, self._rows - minutes * ROWS_A_MINUTE)
+        self._values = max(0.0, self._values - minutes * VALUES_A_MINUTE)
+        return self._rows >= ROWS_A_MINUTE or self._values >= VALUES_A_MINUTE

@@ -1,0 +1,83 @@
+"""Open and close a W&B run whose steps are ours, with no prompt and in bounded time."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from trackdiag.notices import InputError, say
+from trackdiag.sinks.wandb_outbox import is_open, outbox_of
+from trackdiag.training.schema import Mode
+
+INIT_SECONDS, FINISH_SECONDS = 20.0, 45.0
+
+
+def open_run(
+    folder: Path,
+    identity: dict[str, Any],
+    values: dict[str, Any],
+    mode: str,
+    resume: bool = False,
+    patient: bool = False,
+) -> Any:
+    """It goes offline where it cannot go online. A `patient` one fails then, and its uploads have no time limit."""
+    mode = os.environ.get("WANDB_MODE", "online").replace("dryrun", "offline") if mode == "auto" else mode
+    if mode not in Mode.__members__:
+        raise InputError(f"wandb.mode must be one of {', '.join(Mode.__members__)}, not {mode!r}")
+    # Silent, because we say where the run is ourselves, in one line.
+    wandb.setup(wandb.Settings(silent=True))
+    limits: dict[str, Any] = {"init_timeout": INIT_SECONDS, **({} if patient else {"finish_timeout": FINISH_SECONDS})}
+    limits = {name: seconds for name, seconds in limits.items() if f"WANDB_{name.upper()}" not in os.environ}
+    settings = wandb.Settings(silent=True, console="off", finish_timeout_raises=True, **limits)
+
+    def start(mode: Any) -> Any:
+        again: Any = "allow" if resume else None
+        # A resume may change `steps`, among others.
+        return wandb.init(
+            dir=folder, config=values, mode=mode, settings=settings, reinit="finish_previous", resume=again,
+            allow_val_change=resume, **identity,
+        )  # fmt: skip
+
+    try:
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            say("no W&B login was found, so this run is offline")
+            mode = "offline"
+        try:
+            run = start(mode)
+        except wandb.errors.CommError as error:
+            reason = f"W&B could not be reached ({str(error).splitlines()[0]})"
+            if patient:
+                raise InputError(reason) from None
+            say(f"{reason}, so this run is offline")
+            run = start("offline")
+    except InputError:
+        raise
+    except (wandb.errors.UsageError, ValueError) as error:
+        raise InputError(f"W&B refused the run's settings: {error}") from error
+    if not run.disabled:
+        outbox_of(run).live = True
+        if not run.offline:
+            say(f"the W&B run is at {run.url}")
+    return run
+
+
+def close_run(run: Any, exit_code: int = 0) -> None:
+    if not is_open(run):  # disabled, or the user has finished it
+        run.finish()
+        return
+    files, notices = Path(run.dir).parent, outbox_of(run).notices
+    offline = run.offline
+    try:
+        run.finish(exit_code=exit_code)
+    except TimeoutError:
+        notices.once(
+            "behind", f"W&B did not take all of this run in time. `trackdiag upload {files.parent.parent}` sends it"
+        )
+    if offline:
+        # With the parts from before a resume, in order, since W&B appends each to the last.
+        parts = sorted(files.parent.glob(f"offline-run-*-{files.name.split('-', 3)[-1]}"))
+        say(f"to upload the W&B run: wandb sync {' '.join(shlex.quote(str(part)) for part in parts or [files])}")
