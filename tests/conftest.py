@@ -55,3 +55,9 @@ def stand_in():
 @pytest.fixture(params=["fused", "plain"])
 def each_reducer(request, monkeypatch):
     monkeypatch.setenv("TRACKDIAG_REDUCER", request.param)
+
+
+@pytest.fixture(autouse=True)
+def one_picture_for_each_run(monkeypatch):
+    """Drawing them all takes seconds. The tests that start a process of their own still do."""
+    monkeypatch.setattr("trackdiag.sinks.wandb_media.MOST_CHARTS", 1)

@@ -52,3 +52,8 @@ def test_opening_runs_no_code_and_refuses_a_newer_format():
         with pytest.raises(InputError, match=words):
             load_checkpoint(file)
     assert not Path("ran").exists()
+
+
+def test_state_that_could_not_be_read_back_is_refused_when_it_is_saved():
+    with pytest.raises(InputError, match="no numpy"):
+        checkpoints.loadable({"mean": torch.zeros(2).numpy()}, "the state")

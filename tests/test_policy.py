@@ -56,3 +56,19 @@ def test_the_other_scalars_by_hand():
 def test_bad_input_names_its_cause(arguments, options, words):
     with pytest.raises(InputError, match=words):
         policy_stats(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: D.Independent(D.Categorical(logits=x), 1),
+        lambda x: D.Independent(D.Normal(x, 2.0), 2),
+        lambda x: D.Independent(D.Normal(x[0, 0], 2.0), 1),
+        lambda x: D.OneHotCategorical(logits=x),
+    ],
+)
+def test_the_parts_of_one_action_add_up(make):
+    old, new = map(make, torch.randn(2, 8, 3, 4))
+    stats = policy_stats(old, new)
+    assert float(stats["policy/entropy"]) == pytest.approx(float(old.entropy().mean()), rel=1e-5)
+    assert float(stats["policy/kl"]) == pytest.approx(float(D.kl_divergence(old, new).mean()), rel=1e-5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import pickle
@@ -71,6 +72,17 @@ def _read(file: Path) -> dict[str, Any]:
             f"version {FORMAT_VERSION}. Upgrade trackdiag to open it"
         )
     return checkpoint
+
+
+def loadable(state: Any, what: str) -> Any:
+    """`state`, if `weights_only=True` can read it back: the time to find out is not at a resume."""
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{what} may hold only tensors and plain Python values, and no numpy ones") from None
+    return state
 
 
 def file_name(step: int) -> str:

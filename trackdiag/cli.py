@@ -41,16 +41,21 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from trackdiag.diagnosis.engine import diagnose
+    from trackdiag.diagnosis.engine import BUILT_IN, diagnose
     from trackdiag.sinks.report import find_runs
 
     found = []
     for run in find_runs(options.dirs):
         if run.record is None or not (run.record.steps or run.record.findings):
-            raise InputError(f"{run.folder} has no samples to check ({run.info.get('error') or run.status})")
+            raise InputError(
+                f"{run.folder} has no samples to check: {run.info.get('error') or 'no optimizer stepped the model'}"
+            )
         rerun = options.rerun or not run.record.meta.get("rules")
         findings = diagnose(run.record) if rerun else run.record.findings
-        found += [(run.folder, finding) for finding in findings if finding.rule not in options.ignore]
+        found += [(run.folder, finding) for finding in findings]
+    for rule in set(options.ignore) - {*BUILT_IN, *(finding.rule for _, finding in found)}:
+        say(f"--ignore {rule} names no built-in rule and no finding")
+    found = [(folder, finding) for folder, finding in found if finding.rule not in options.ignore]
     if options.json:
         rows = [{"run": str(folder), **dataclasses.asdict(finding)} for folder, finding in found]
         print(json.dumps(without_nan(rows), indent=1))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 import random
 import sys
 import threading
@@ -57,8 +59,7 @@ def allow_global_hooks() -> None:
 def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
     """Restore modes, buffers, attributes, gradients and RNG state on exit, and meanwhile put modules in eval mode.
 
-    This covers `owners` (modules, or their bound methods) and any module that is called inside, so a lambda that
-    closes over a model is as safe as the model itself.
+    This covers `owners` (modules, their bound methods, or functions that name them) and any module called inside.
     """
     global _depth
     seen: set[int] = set()
@@ -79,8 +80,7 @@ def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         allow_global_hooks()
         for owner in owners:
-            module = getattr(owner, "__self__", owner)
-            if isinstance(module, nn.Module):
+            for module in _modules_behind(owner):
                 protect(module)
         undo.callback(register_module_forward_pre_hook(protect).remove)
         _depth += 1
@@ -88,6 +88,20 @@ def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
             yield
         finally:
             _depth -= 1
+
+
+def _modules_behind(owner: Any) -> list[nn.Module]:
+    """A function may reach a model by a method other than `forward`, which no hook would show us."""
+    if isinstance(owner, functools.partial):
+        return [m for part in (owner.func, *owner.args, *owner.keywords.values()) for m in _modules_behind(part)]
+    named = [getattr(owner, "__self__", owner)]
+    if inspect.isfunction(owner):
+        with contextlib.suppress(ValueError):  # a variable that is not set yet
+            closure = inspect.getclosurevars(owner)
+            named += [
+                getattr(value, "__self__", value) for value in (*closure.nonlocals.values(), *closure.globals.values())
+            ]
+    return [value for value in named if isinstance(value, nn.Module)]
 
 
 def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -31,7 +31,8 @@ def policy_stats(
     """`policy/` scalars for `Monitor.log`: the entropy, and one or two more for each further thing given.
 
     Args:
-        old: The policy on a batch of states before the update: logits (masked ones at -inf), a Categorical or a Normal.
+        old: The policy on a batch of states before the update: a Categorical, a Normal, or logits with the
+            actions last and masked ones at -inf.
         new: The policy on the same states after it. Gives the exact KL(old || new).
         advantages: What scales each log-probability in the loss: the return minus the baseline.
         baseline: Logged as its mean.
@@ -52,6 +53,13 @@ def policy_stats(
     if after is not None and [p.shape for p in after] != [p.shape for p in before]:
         raise InputError("old and new must be the same kind of policy on the same states, but their shapes differ")
     stats = (_categorical if len(before) == 1 else _gaussian)(before, after)
+    # Both sum over the last dimension and average over the rest, of which some may be parts of one action.
+    events = getattr(old, "distribution", old)
+    extra = len(getattr(events, "event_shape", ())) - (
+        len(before) == 2 or isinstance(base_distribution(old), D.OneHotCategorical)
+    )
+    parts = math.prod(before[0].shape[-1 - extra : -1]) if extra > 0 else 1
+    stats = {key: value if key == "action_std" else value * parts for key, value in stats.items()}
 
     if advantages is not None:
         scales = _wide(advantages)
@@ -83,7 +91,8 @@ def _parameters(policy: Any) -> list[Tensor]:
     if isinstance(source, Tensor | D.Categorical | D.OneHotCategorical):
         parameters = [_wide(source if isinstance(source, Tensor) else source.logits).log_softmax(-1)]
     elif isinstance(source, D.Normal):
-        parameters = [_wide(p) if p.ndim > 1 else _wide(p).reshape(-1, 1) for p in (source.loc, source.scale)]
+        one_number_each = source.loc.ndim < 2 and not getattr(policy, "event_shape", ())
+        parameters = [_wide(p).reshape(-1, 1) if one_number_each else _wide(p) for p in (source.loc, source.scale)]
     else:
         raise InputError(f"a policy is logits, a Categorical or a Normal, not {type(source or policy).__name__}")
     if not parameters[0].numel():

@@ -99,3 +99,10 @@ def test_sensitivity_is_half_the_effect_of_a_fair_binary_action():
 def test_shuffled_targets_are_a_permutation():
     order = shuffled(torch.arange(50), torch.Generator().manual_seed(0)).tolist()
     assert order != sorted(order) == list(range(50))
+
+
+def test_a_loss_that_samples_gives_unused_features_no_importance():
+    x = torch.randn(8, 2)
+    assert ablation(lambda z: (z[:, 0] + torch.randn(8) - x[:, 0]).square(), x).values[1] == 0
+    with pytest.raises(InputError, match="last dimension"):
+        ablation(torch.sum, x, mask=x > 0)

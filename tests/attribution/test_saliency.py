@@ -210,3 +210,21 @@ def test_share_and_relevance_are_finite_ordered_and_sum_to_one(values):
 def test_relevance_by_hand():
     assert FeatureScores(tuple("abc"), [1, 10, 1000]).relevance == pytest.approx([0, 0.25, 0.75])
     assert FeatureScores(tuple("ab"), [2, 2]).relevance.tolist() == [0.5, 0.5]
+
+
+def test_a_model_reached_by_another_method_is_isolated_too():
+    class Agent(nn.Linear):
+        def act(self, x):
+            self.seen += 1
+            return nn.functional.dropout(self.forward(x), 0.5, self.training)
+
+    agent = Agent(3, 2)
+    agent.register_buffer("seen", torch.zeros(()))
+    scores = saliency(lambda x: agent.act(x), torch.randn(9, 3))
+    assert scores.values == pytest.approx(agent.weight.square().sum(0).tolist()) and agent.seen == 0 and agent.training
+
+
+def test_ids_that_go_into_two_embeddings_count_in_both():
+    one, other = nn.Embedding(9, 4), nn.Embedding(9, 2)
+    scores = saliency(lambda ids: one(ids).sum((1, 2)) + 10 * other(ids).sum((1, 2)), torch.randint(9, (5, 3)))
+    assert scores.values.tolist() == [4 + 200] * 3

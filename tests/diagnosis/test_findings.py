@@ -8,12 +8,13 @@ from torch import nn
 
 import trackdiag
 from benchmarks.zoo.runs import Apply
+from tests.conformance.models import Net
 from tests.support.glossary import assert_documented
 from tests.support.offline import finished
 from tests.support.toy import CUSTOM, ROOT, mlp, trackdiag_train, train
 from trackdiag import Finding, load, load_checkpoint, watch
 from trackdiag.cli import main
-from trackdiag.diagnosis.engine import BUILT_IN
+from trackdiag.diagnosis.engine import BUILT_IN, Diagnosis
 
 
 def dead():
@@ -158,3 +159,26 @@ def test_the_job_stops_at_an_error_and_keeps_the_last_good_checkpoint(capsys):
 def test_each_rule_has_its_entry_in_the_docs():
     text = (ROOT / "docs/findings.md").read_text()
     assert not [name for rule, own in BUILT_IN.items() for name in (rule, *vars(own)) if f"`{name}" not in text]
+
+
+def test_a_loss_that_drifts_for_long_is_no_spike():
+    diagnosis = Diagnosis(BUILT_IN)
+    for step in range(1, 3000):
+        diagnosis.observe(trackdiag.Report(step, {"loss": 1 + step / 500}, sampled=False))
+    assert not diagnosis.finish() and not diagnosis.findings
+
+
+@pytest.mark.parametrize("style", ["shared module", "dropout", "pooled and flattened"])
+def test_dead_units_are_found_however_the_relu_is_written(style):
+    f = nn.functional
+    forwards = {
+        "shared module": lambda m, x: m.head(m.act(m.b(m.act(m.a(x))))),
+        "dropout": lambda m, x: m.head(f.dropout(m.b(m.a(x).relu()).relu())),
+        "pooled and flattened": lambda m, x: m.head(f.max_pool1d(m.b(m.a(x).relu()[:, None]).relu(), 4).flatten(1)),
+    }
+    b = nn.Conv1d(1, 4, 1) if "pooled" in style else nn.Linear(16, 16)
+    nn.init.constant_(b.bias, -50)
+    model = Net(forwards[style], a=nn.Linear(6, 16), act=nn.ReLU(), b=b, head=nn.Linear(16, 3))
+    assert [(f.rule, f.where) for f in findings(model, 60).findings] == [
+        ("dead_units", "act" if "shared" in style else "b")
+    ]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trackdiag.attribution.inputs import Batch, Names, label, padding_masks
-from trackdiag.isolation import isolated
+from trackdiag.isolation import isolated, random_state, set_random_state
 from trackdiag.nested import Path
 from trackdiag.notices import InputError, near, warn
 from trackdiag.records import FeatureScores
@@ -73,7 +73,7 @@ def ablation(
             for name, given in groups.items()
         }
     )
-    masks = padding_masks(batch, mask)
+    masks, call = padding_masks(batch, mask), with_the_same_noise(batch.call)
 
     def loss_with(name: str, members: list[int], draw: int) -> float:
         tensors = {path: tensor.detach().clone() for path, tensor in batch.tensors.items()}
@@ -87,7 +87,7 @@ def ablation(
             new = _replacement(table[rows][:, own], replace, name, seed + draw)
             table[rows[:, None], torch.tensor(own, device=rows.device)] = new.to(table.dtype)
             tensors[path] = table.view(tensors[path].shape)
-        return finite_loss(batch.call(tensors), f"with {name} replaced" if members else "on the intact input")
+        return finite_loss(call(tensors), f"with {name} replaced" if members else "on the intact input")
 
     draws = range(repeats if replace == "permute" else 1)
     with isolated(batch.fn), torch.no_grad():
@@ -96,6 +96,17 @@ def ablation(
             [[loss_with(name, members, draw) - intact for draw in draws] for name, members in chosen.items()]
         )
     return scores_of(tuple(chosen), rises, f"loss increase, replaced by {replace}")
+
+
+def with_the_same_noise(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a function that samples, as a VAE's loss does, so that two calls differ only by their input."""
+    state = random_state()
+
+    def call(argument: Any) -> Any:
+        set_random_state(state)
+        return fn(argument)
+
+    return call
 
 
 def check_repeats(repeats: int) -> None:
@@ -146,7 +157,9 @@ def _columns_of(group: str, given: Any, features: list[str], inputs: list[str]) 
 
 def _real_rows(tensor: Tensor, mask: Tensor | None) -> Tensor:
     real = torch.ones(tensor.shape[:-1], dtype=torch.bool, device=tensor.device)
-    if mask is not None and mask.ndim <= real.ndim:
+    if mask is not None:
+        if mask.ndim > real.ndim:
+            raise InputError("the mask covers the last dimension, which holds the features; add one with x[..., None]")
         real &= mask.to(tensor.device).reshape(*mask.shape, *[1] * (real.ndim - mask.ndim))
     if not real.any():
         raise InputError("the mask leaves nothing but padding")

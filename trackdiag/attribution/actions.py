@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trackdiag.attribution.ablation import check_repeats, finite_loss, scores_of
+from trackdiag.attribution.ablation import check_repeats, finite_loss, scores_of, with_the_same_noise
 from trackdiag.isolation import isolated
 from trackdiag.notices import InputError
 from trackdiag.records import FeatureScores, element_names
@@ -33,12 +33,10 @@ def action_importance(
             return torch.eye(count).to(actions)[action].expand_as(actions).clone()
         return torch.full_like(actions, action)
 
-    labels = _named(names, count, "action")
+    labels, loss = _named(names, count, "action"), with_the_same_noise(loss_fn)
     with isolated(loss_fn), torch.no_grad():
-        intact = finite_loss(loss_fn(actions.clone()), "on the real actions")
-        rises = [
-            [finite_loss(loss_fn(forced(i)), f"with every action {name}") - intact] for i, name in enumerate(labels)
-        ]
+        intact = finite_loss(loss(actions.clone()), "on the real actions")
+        rises = [[finite_loss(loss(forced(i)), f"with every action {name}") - intact] for i, name in enumerate(labels)]
     return scores_of(labels, np.array(rises), "loss increase, action forced")
 
 
@@ -56,9 +54,10 @@ def sensitivity(
     """
     actions, generator = _batch_of(actions), torch.Generator().manual_seed(seed)
     check_repeats(repeats)
+    steadily = with_the_same_noise(predict)
 
     def predicted(actions: Tensor) -> Tensor:
-        states = predict(actions.clone())
+        states = steadily(actions.clone())
         if not isinstance(states, Tensor) or states.ndim < 2:
             raise InputError("predict must return one tensor, with the batch first and the state's features last")
         if not states.isfinite().all():

@@ -112,6 +112,7 @@ class _Job:
     projected: bool = False
     outputs_sum_to_constant: bool = False
     sums: dict[Path, Sums] = field(default_factory=dict)
+    more_embeddings: list[tuple[Path, Tensor]] = field(default_factory=list)  # of ids that go into several
 
     def run(self, chunk_size: int) -> dict[Path, Sums]:
         self.sums = {}
@@ -130,7 +131,13 @@ class _Job:
         target: Any = before_squash(values) if self.squashed else values
 
         def gradients(direction: Tensor) -> list[Tensor | None]:
-            return list(torch.autograd.grad([target], list(leaves.values()), [direction], True, allow_unused=True))
+            wanted = [*leaves.items(), *self.more_embeddings]
+            found = torch.autograd.grad([target], [leaf for _, leaf in wanted], [direction], True, allow_unused=True)
+            parts = [
+                [g for (own, _), g in zip(wanted, found, strict=True) if own == path and g is not None]
+                for path in leaves
+            ]
+            return [torch.cat(own, -1) if own else None for own in parts]
 
         if rows.start == 0:
             _check_rows(values, gradients)
@@ -161,7 +168,7 @@ class _Job:
 
     def _forward(self, rows: slice) -> tuple[dict[Path, Tensor], Any]:
         """Call the function. Returns the tensors to differentiate by: float inputs, and token ids' embeddings."""
-        batch = self.batch
+        batch, self.more_embeddings = self.batch, []
         tensors = {path: batch.rows(tensor.detach(), rows).clone() for path, tensor in batch.tensors.items()}
         free = [path for path in batch.free if path[-1] != "attention_mask"]
         leaves = {path: tensors[path].requires_grad_() for path in free if tensors[path].is_floating_point()}
@@ -172,9 +179,11 @@ class _Job:
             if not isinstance(module, nn.Embedding) or not args:
                 return None
             for path, tokens in ids.items():
-                if path not in leaves and args[0].shape == tokens.shape and torch.equal(args[0].cpu(), tokens.cpu()):
-                    leaves[path] = output.detach().requires_grad_()
-                    return leaves[path].clone()
+                if args[0].shape == tokens.shape and torch.equal(args[0].cpu(), tokens.cpu()):
+                    leaf = output.detach().requires_grad_()
+                    if leaves.setdefault(path, leaf) is not leaf:
+                        self.more_embeddings.append((path, leaf))
+                    return leaf.clone()
             return None
 
         with register_module_forward_hook(embedded):

@@ -163,7 +163,9 @@ class Activations:
         call.producer = origins.producer_of(first)
         if forward.calls and next(module.children(), None) is None:
             forward.calls[-1].measures |= measures.of_input(first)
-        call.measures = measures.of_output(call.name, module, *inputs, output) | self._attended.pop(id(module), {})
+        call.measures = measures.of_output(call.name, module, inputs[0], inputs[1], output) | self._attended.pop(
+            id(module), {}
+        )
         if self.tracing_nonfinite:
             to_host([call.output])
         if any(isinstance(row, np.ndarray) and row[partials.FINITE] < row[partials.COUNT] for row in call.output):

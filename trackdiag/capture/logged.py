@@ -46,6 +46,10 @@ class Logged:
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise TypeError(f"log takes numbers and one-element tensors, but {key!r} is a {type(value).__name__}{shape}")
 
+    def drop(self, keys: frozenset[str]) -> None:
+        self._values = {key: value for key, value in self._values.items() if key not in keys}
+        self.keys -= keys
+
     def ready(self) -> bool:
         """Whether `read` would return without waiting."""
         on_host = all(not isinstance(value, Tensor) or value.is_cpu for value in self._values.values())

@@ -21,7 +21,8 @@ _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
 RECTIFIERS = (nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _LIBRARY_RECTIFIERS = ("GELUActivation", "NewGELUActivation", "SiLUActivation", "QuickGELUActivation")
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_KEEP_UNITS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
+_KEEP_UNITS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "Mul", "NativeDropout")
+_FUNCTIONS = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
 _MEASURED = "trackdiag measured"
 
 
@@ -52,19 +53,20 @@ def claim(tensor: Tensor) -> None:
 
 
 def functional_kind(tensor: Any) -> str | None:
-    """The non-linearity that made a module's input, where that was a function such as `F.relu` and not a module."""
-    node = tensor.grad_fn if isinstance(tensor, Tensor) else None
-    pooled = node is not None and node.name().startswith(_KEEP_UNITS)
-    if node is not None and pooled:
-        node = node.next_functions[0][0]
-    kind = (
-        None
-        if node is None
-        else {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}.get(node.name().partition("Backward")[0])
-    )
-    if node is None or kind is None or _MEASURED in node.metadata or (pooled and kind != "relu"):  # type: ignore[operator]
+    """The non-linearity that made a module's input, where that was a function such as `F.relu` and not a module.
+
+    A dead unit is still zero after pooling or dropout, so a ReLU is looked for behind those too.
+    """
+    node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
+    direct = node
+    for _ in range(3):
+        sources = [] if node is None else [source for source, _ in node.next_functions if source is not None]
+        if len(sources) == 1 and node.name().startswith(_KEEP_UNITS):
+            node = sources[0]
+    kind = None if node is None else _FUNCTIONS.get(node.name().partition("Backward")[0])
+    if kind is None or _MEASURED in node.metadata or (node is not direct and kind != "relu"):
         return None
-    node.metadata[_MEASURED] = True  # type: ignore[index]
+    node.metadata[_MEASURED] = True
     return kind
 
 
@@ -119,7 +121,8 @@ def _mean_cosine(vectors: Tensor) -> Tensor:
 def pooled(measured: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Tensor]:
     """Scalars by key, from (module, which of its calls in a forward pass, measures).
 
-    A module that is used in two places has other units in each, so only like calls are pooled unit by unit.
+    A module that is used in two places has other units in each, so only like calls are pooled unit by unit,
+    and the worst place is reported.
     """
     values: dict[str, list[Tensor]] = defaultdict(list)
     sites: dict[str, dict[tuple[int, int], list[Units]]] = defaultdict(lambda: defaultdict(list))
@@ -142,7 +145,9 @@ def pooled(measured: Iterable[tuple[str, int, dict[str, Any]]]) -> dict[str, Ten
             _dead_and_dormant(calls) for calls in by_site.values() if sum(call.rows for call in calls) >= _LEAST_ROWS
         ]
         if shares:
-            scalars[f"dead_units/{name}"], scalars[f"dormant_units/{name}"] = torch.cat(shares, 1).float().mean(1)
+            scalars[f"dead_units/{name}"], scalars[f"dormant_units/{name}"] = torch.stack(
+                [s.float().mean(1) for s in shares]
+            ).amax(0)
     return scalars
 
 

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trackdiag.diagnosis.gradients import depth_ratios
-from trackdiag.diagnosis.reading import always, first_to_last, gradient_profile, is_learning, listed, section
+from trackdiag.diagnosis.reading import (
+    LEARNT,
+    always,
+    first_to_last,
+    gradient_profile,
+    is_learning,
+    listed,
+    module_of,
+    section,
+)
 from trackdiag.diagnosis.trace import Trace
 from trackdiag.records import Finding, Report
 
@@ -69,7 +79,7 @@ class RepresentationCollapse:
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
         reports = history.reports
-        if history.step < 16 or len(reports) < 3 or is_learning(history):
+        if history.step < 16 or len(reports) < 3 or is_learning(history, 0.2 if history.step < 50 else LEARNT):
             return
         first = list(gradient_profile(reports[0]).values())
         if self._collapsed(reports[0], self.similarity) and len(first) > 3 and first_to_last(first) < 1e-3:
@@ -106,12 +116,18 @@ class RepresentationCollapse:
         # Against the most varied stage, since the inputs themselves may be alike, as a game's frames are.
         variety = max((1 - value for value in alike.values()), default=0)
         limit = 1 - min(1 - level, variety * (0.01 if level > 0.99 else 0.7))
-        run: list[str] = []
-        for name in reversed(stages[:-1] if len(stages) > 3 else stages):  # the last may be a narrow head
-            if not alike[name] > limit:
-                break
-            run.insert(0, name)
-        return run
+        # Not the head: early on it gives every input the classes' prior, however varied its own input is.
+        weighted = {module_of(name) for name in report.tensors.get("param", ())}
+        heads = [
+            i
+            for i, name in enumerate(stages)
+            if any(layer == name or layer.startswith(f"{name}.") for layer in weighted)
+        ]
+        stages = stages[: heads[-1]] if len(heads) > 1 else stages[:-1]
+        if level < 0.99:  # under dropout, one block may fall short of the rest
+            run = [name for name in stages if alike[name] > limit]
+            return run if len(run) > 1 else []
+        return list(itertools.takewhile(lambda name: alike[name] > limit, reversed(stages)))[::-1]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trackdiag.diagnosis.reading import module_of
-from trackdiag.diagnosis.trace import Trace
-from trackdiag.records import Finding, Report
+from trackdiag.diagnosis.trace import FIRST_VALUES, LAST_VALUES, Trace
+from trackdiag.records import Finding, Report, Series
 
 _BEFORE = 30  # values that a jump is compared with
 _LEAST_BEFORE = 10
@@ -23,22 +23,20 @@ class LossAlarm:
 
     def __init__(self) -> None:
         self.mean, self.spread, self.count, self.quiet_until, self.alarms = 0.0, 0.0, 0, 0, 0
+        self.seen_nonfinite = False
 
     def __call__(self, loss: float) -> bool:
+        if not math.isfinite(loss):  # the first one is never passed over, and the rest add nothing
+            first, self.seen_nonfinite = not self.seen_nonfinite, True
+            return first
         self.count += 1
         jumped = self.count > 2 and loss - self.mean > max(8 * self.spread, 0.5 * abs(self.mean))
-        if math.isfinite(loss):
-            weight = max(0.05, 1 / self.count)
-            self.spread += weight * (abs(loss - self.mean) - self.spread) * (self.count > 1)
-            self.mean += weight * (loss - self.mean)
-        else:  # the first one is never passed over
-            jumped, self.quiet_until = True, self.quiet_until if math.isnan(self.mean) else 0
-            self.mean = math.nan
+        weight = max(0.05, 1 / self.count)
+        self.spread += weight * (abs(loss - self.mean) - self.spread) * (self.count > 1)
+        self.mean += weight * (loss - self.mean)
         if not jumped or self.count < self.quiet_until:
             return False
         self.quiet_until, self.alarms = self.count + self.REST * 2 ** min(self.alarms, 5), self.alarms + 1
-        if math.isnan(self.mean):
-            self.quiet_until = 2**62
         return True
 
 
@@ -53,7 +51,11 @@ class LossSpike:
             return
         values, start = loss.values, float(np.median(loss.values[:3]))
         for i in np.flatnonzero(values[_LEAST_BEFORE:] > 1.2 * values[_LEAST_BEFORE - 1 : -1]) + _LEAST_BEFORE:
-            if values[i] < min(start / 4, values[i - 1] * 100) or not math.isfinite(values[i]):
+            if (
+                _across_the_gap(loss, i)
+                or values[i] < min(start / 4, values[i - 1] * 100)
+                or not math.isfinite(values[i])
+            ):
                 continue
             before = values[max(0, i - _BEFORE) : max(i - 3, _LEAST_BEFORE - 3)]  # a spike may build over a few steps
             usual, step = float(np.median(before)), int(loss.steps[i])
@@ -74,6 +76,11 @@ class LossSpike:
                     {"loss before": usual, "loss": float(values[i]), **evidence},
                     "Look at that step's batch and learning rate. Clip the gradients, or with Adam lower beta2.",
                 )  # fmt: skip
+
+
+def _across_the_gap(series: Series, index: int) -> bool:
+    """Whether the values before `index` include the run's first ones, which may be from long before."""
+    return len(series.values) == FIRST_VALUES + LAST_VALUES and index < FIRST_VALUES + _BEFORE
 
 
 def _what_moved(earlier: Report | None, later: Report | None) -> tuple[str, str, dict[str, float]]:
@@ -138,7 +145,7 @@ class PolicyJump:
         kl = history.series("policy/kl" if "policy/kl" in history.logged else "policy/approx_kl")
         for i in np.flatnonzero(kl.values > self.kl):
             usual = float(np.median(kl.values[max(0, i - _BEFORE) : i])) if i else 0.0
-            if kl.values[i] > self.factor * usual:
+            if kl.values[i] > self.factor * usual and not _across_the_gap(kl, i):
                 yield Finding(
                     "policy_jump", "warning", "", int(kl.steps[i]),
                     f"One update moved the policy by a KL of {kl.values[i]:.3g}"

@@ -49,10 +49,12 @@ class UpdateTooSmall:
     after: int = 100
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
-        if history.step < self.after or not _rate_is_at_its_peak(history) or is_learning(history):
+        rates = history.series("global/lr").values
+        never_on = len(rates) > 0 and not rates.any()
+        if history.step < self.after or not (never_on or _rate_is_at_its_peak(history)) or is_learning(history):
             return
         report = history.reports[-1]
-        if report.scalars.get("global/weight_epsilon", 0) > 1e-4:
+        if report.scalars.get("global/weight_epsilon", 0) > 1e-4 and not never_on:
             lost = min(map(_share_unmoved, history.reports[-2:]))
             if lost > self.rounded_away:
                 yield Finding(
@@ -91,16 +93,23 @@ def _share_unmoved(report: Report) -> float:
 class UpdateTooLarge:
     ratio: float = 0.1  # sustained
     early_ratio: float = 0.7  # at any step: the weights then grow, which hides the cause
-    after: int = 16
+    after: int = 50
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
         if len(history.reports) < 2 or is_learning(history):
             return
         # Early on, it takes a loss that has doubled to show that so large a step did harm.
-        harmed = (history.progress() or 0) < -1 or history.reports[-1].scalars.get("global/grad_nonfinite")
-        if history.step < self.after and not (harmed and first_step_ratio(history) > self.early_ratio):
+        progress = history.progress()
+        harmed = (progress or 0) < -1 or history.reports[-1].scalars.get("global/grad_nonfinite")
+        if (history.step < self.after and not (harmed and first_step_ratio(history) > self.early_ratio)) or is_learning(
+            history, 0.2
+        ):
             return
-        samples = [_ratios(report) for report in history.reports]
+        # RMSprop's first step is ten times its later ones, which only a loss can tell from a fault.
+        early_ratio = self.early_ratio * (3 if progress is None and not harmed else 1)
+        first = history.reports[0].tensors.get("param")
+        from_zero = set() if first is None else {name for name, norm in first.by_name("norm").items() if norm == 0}
+        samples = [{n: r for n, r in _ratios(report).items() if n not in from_zero} for report in history.reports]
         parts: dict[str, list[str]] = defaultdict(list)
         for name in dict.fromkeys(name for ratios in samples for name in ratios):
             parts[""].append(name)
@@ -108,8 +117,8 @@ class UpdateTooLarge:
         for part, names in parts.items():
             sizes = [float(np.median(own)) if (own := [r[n] for n in names if n in r]) else 0.0 for r in samples]
             # A part may start near zero by design, so only the whole model is judged on its first steps.
-            sustained = min(sizes[-2:]) if history.step >= 2 * self.after else 0.0
-            size = max(sizes) if not part and max(sizes) > self.early_ratio else sustained
+            sustained = min(sizes[-2:]) if history.step >= self.after else 0.0
+            size = max(sizes) if not part and max(sizes) > early_ratio else sustained
             if size > self.ratio:
                 yield Finding(
                     "update_too_large", "warning", part, history.step,

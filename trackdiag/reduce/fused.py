@@ -95,6 +95,7 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     for owner, tensor in enumerate(tensors):
         # A subclass may have no memory of its own, and a lazily negated or all-zero tensor not the right one.
         own_memory = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg() and tensor.data_ptr()
+        own_memory = own_memory and tensor.untyped_storage().nbytes()  # FSDP frees a storage under its views
         if tensor.dtype not in _KINDS or not own_memory:
             results[owner] = plain.reduce([tensor], histograms)[0]
         elif tensor.is_contiguous() or in_memory_order(tensor).is_contiguous():

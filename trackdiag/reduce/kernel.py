@@ -19,10 +19,11 @@ SIGNATURE = "void(int64[:, ::1], float64[:, ::1], boolean, float32[::1])"
 BLOCK = 4096
 _PAIRS_FROM = 8192  # values; below that, clearing and folding the table of pairs costs more than it saves
 _INFINITY_BITS = 0x7F800000
+_intrinsic: Any = intrinsic  # its functions lose their first argument
 _helper = numba.njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
-@intrinsic
+@_intrinsic
 def _pointer(_context: Any, _address: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], numba.core.cgutils.voidptr_t)
@@ -30,7 +31,7 @@ def _pointer(_context: Any, _address: Any) -> Any:
     return numba.types.voidptr(numba.types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(_context: Any, _address: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         pointer, number = numba.core.cgutils.voidptr_t, ir.IntType(32)
@@ -160,9 +161,8 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
                     moved[:] = 0
                     for old in range(BINS):
                         if counts[old]:
-                            moved[((int(first) + old) >> min(62, new_exponent - exponent)) - int(new_first)] += counts[
-                                old
-                            ]
+                            target = ((int(first) + old) >> min(62, new_exponent - exponent)) - int(new_first)
+                            moved[target & (BINS - 1)] += counts[old]
                     for new in range(BINS):
                         counts[new] = moved[new]
                 exponent, first = new_exponent, new_first

@@ -101,7 +101,7 @@ def media_of(charts: list[specs.Chart], keys: Keys, run: Any, pictures: bool) ->
             table = table_of(
                 [{c: row[c] for c in specs.columns(chart.kind)} for row in tables.thinned(chart.rows, MOST_ROWS)]
             )
-            fields = {column: column for column in table.columns}
+            fields = {column: column for column in specs.columns(chart.kind)}
             strings = {key: tables.plain(text) for key, text in chart.strings.items()}
             media[media_key(keys, "views", name)] = wandb.plot_table(preset, table, fields, strings, split_table=True)
         elif pictures:

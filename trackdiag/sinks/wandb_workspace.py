@@ -72,7 +72,7 @@ def _sections(presets: dict[str, str], metric: str) -> dict[str, list[Any]]:
         return key, "heatmap" if key in HEATMAPS else "fractions", {"title": title, "y": "layer", "value": unit}
 
     flow = "gradient_flow", "profile", {"title": "Gradient RMS by depth", "x": "layer, in forward order", "y": "RMS"}
-    axes = [*(panels.Config(name) for name in SWEPT), panels.SummaryMetric(metric)]
+    axes: list[Any] = [*(panels.Config(name) for name in SWEPT), panels.SummaryMetric(metric)]
     return {
         "Overview": [
             *map(lines, ("train/", "val/", "episode/", "global/lr")),

@@ -14,7 +14,7 @@ import wandb
 from hydra.core.hydra_config import HydraConfig
 
 from trackdiag import run_file
-from trackdiag.monitor import new_folder
+from trackdiag.delivery import new_folder
 from trackdiag.notices import InputError
 from trackdiag.sinks.record import claim
 from trackdiag.training import config, multirun, ranks

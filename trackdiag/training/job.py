@@ -176,7 +176,8 @@ class Job:
         random_states = ranks.gathered(isolation.random_state())
         if ranks.rank() or self._folder is None:
             return
-        if not all(bool(parameter.isfinite().all()) for parameter in self.model.parameters()):
+        weights_are_finite = all(bool(parameter.isfinite().all()) for parameter in self.model.parameters())
+        if not weights_are_finite or any(bool(buffer.isnan().any()) for buffer in self.model.buffers()):
             say(f"the weights at step {self.step} hold NaN or inf, so they are not saved over the good checkpoints")
             return
         file = self._folder / checkpoints.FOLDER / checkpoints.file_name(self.step)
@@ -185,7 +186,7 @@ class Job:
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
-            "task": self.task.state_dict(),
+            "task": checkpoints.loadable(self.task.state_dict(), "the task's state_dict"),
             "monitor": monitor.state_dict(),
             "random": random_states,
             "config": self._stored_config,

@@ -112,7 +112,7 @@ def _as_command_line(arguments: list[str]) -> Iterator[None]:
         # Notepad's byte order mark would hide a file's `# @package` line, and its values would land elsewhere.
         read_header = vars(ConfigSource)["_get_header_dict"]
         undo.callback(setattr, ConfigSource, "_get_header_dict", read_header)
-        ConfigSource._get_header_dict = staticmethod(lambda text: read_header(text.lstrip("\ufeff")))  # type: ignore[method-assign]
+        ConfigSource._get_header_dict = staticmethod(lambda text: read_header(text.lstrip("\ufeff")))  # type: ignore[method-assign, assignment]
         if hasattr(argparse.ArgumentParser, "_check_help"):  # Python 3.14 refuses Hydra 1.3's lazy help text
             undo.callback(setattr, argparse.ArgumentParser, "_check_help", argparse.ArgumentParser._check_help)
             argparse.ArgumentParser._check_help = lambda *_: None

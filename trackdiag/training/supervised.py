@@ -84,7 +84,7 @@ class Supervised(Task):
             return {}
         val: Any = self._val
         rows = list(range(len(val))) if _is_indexed(val) else []
-        batches = (_take(val, rows[i : i + _EVALUATION_BATCH]) for i in rows[::_EVALUATION_BATCH]) if rows else val
+        batches: Any = (_take(val, rows[i : i + _EVALUATION_BATCH]) for i in rows[::_EVALUATION_BATCH]) if rows else val
         loss = examples = right = labels = 0.0
         for inputs, targets in map(self._on_device, batches):
             outputs = _call(unwrap(self.model), inputs)
@@ -123,6 +123,7 @@ def _is_tensor_pair(data: Any) -> bool:
 
 
 def _split(data: Any) -> tuple[Any, Any]:
+    sets: Any
     if isinstance(data, Mapping) and "train" in data:
         sets = data["train"], data.get("val")
     else:
@@ -134,6 +135,6 @@ def _split(data: Any) -> tuple[Any, Any]:
                 "task.data must build a Dataset, a DataLoader or a pair of tensors, or a (train, val) tuple of those, "
                 f"not {type(part).__name__}"
             )
-    if _is_indexed(train) and not len(train):  # type: ignore[arg-type]
+    if _is_indexed(train) and not len(train):
         raise InputError("task.data built an empty training set")
     return train, val

@@ -197,7 +197,10 @@ def _apart(best: Setting, other: Setting, everyone: Sequence[Setting]) -> bool:
     freedom = sum(len(s.scores) - 1 for s in everyone)
     pooled = sum((len(s.scores) - 1) * (s.std or 0) ** 2 for s in everyone) / freedom
     error = math.sqrt(sum(max(pooled, (s.std or 0) ** 2) / len(s.scores) for s in (best, other)) / 2)
-    return error > 0 and abs((best.mean or 0) - (other.mean or 0)) / error > _critical(len(everyone), freedom)
+    gap = abs((best.mean or 0) - (other.mean or 0))
+    if error == 0:  # two seeds may tie by chance on a coarse metric
+        return gap > 0 and min(len(best.scores), len(other.scores)) > 2
+    return gap / error > _critical(len(everyone), freedom)
 
 
 @functools.cache
@@ -220,13 +223,17 @@ def _differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
     columns = {key: column(choices, key) for own in choices for key in own if len(set(column(choices, key))) > 1}
+    chosen = set(columns)
     groups = list(zip(*columns.values(), strict=True)) or [()] * len(runs)
     # Keys under `task.` last, so that a copy which the task takes of a setting gives way to the setting.
     for key in sorted(
         dict.fromkeys(key for config in configs for key in config), key=lambda key: key.startswith("task.")
     ):
         values = column(configs, key)
-        follows_its_group = len(set(zip(groups, values, strict=True))) == len(set(groups))
+        # A task's file may set any key; another group's sets only its own.
+        follows_its_group = (len(set(values)) == 1 or "task" in chosen or key.partition(".")[0] in chosen) and len(
+            set(zip(groups, values, strict=True))
+        ) == len(set(groups))
         is_a_copy = key.startswith("task.") and any(
             all(a in ("", b) for a, b in zip(values, c, strict=True)) for c in columns.values()
         )

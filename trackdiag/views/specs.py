@@ -10,7 +10,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,7 +133,7 @@ def _distribution() -> Any:
 
 def _band() -> Any:
     x = alt.X(**_q("x"), title="optimizer step", axis=alt.Axis(tickMinStep=1, format="~s"), scale=alt.Scale(nice=False))
-    y = {"title": _text("y"), "scale": alt.Scale(zero=False), "axis": alt.Axis(format=".4~g")}
+    y: dict[str, Any] = {"title": _text("y"), "scale": alt.Scale(zero=False), "axis": alt.Axis(format=".4~g")}
     known = _rows(FINITE).encode(x=x)
     area = known.mark_area(opacity=0.25, color=COLOURS[0]).encode(
         y=alt.Y(**_q("low"), **y), y2=alt.Y2(field=_n("high")["field"])
@@ -172,7 +172,7 @@ def _image() -> Any:
     )
 
 
-KINDS = {
+KINDS: dict[str, Callable[[], Any]] = {
     "heatmap": functools.partial(_heatmap, log=True),
     "fractions": functools.partial(_heatmap, log=False),
     "profile": functools.partial(_lines, log=True, points=True),

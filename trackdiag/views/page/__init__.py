@@ -116,8 +116,9 @@ def _page(title: str, headline: str, facts: list[tuple[str, Any]], findings: lis
     content = {"title": title, "headline": headline, "facts": facts, "findings": findings, "sections": sections}
     data = json.dumps(_for_json(content), separators=(",", ":")).replace("<", "\\u003c")
     html, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
+    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
     scripts = (
         f'<script type="application/json" id="content">{data}</script>\n'
-        f"<script>{vl_convert.javascript_bundle()}</script>\n<script>{script}</script>\n"
+        f"<script>{bundle}</script>\n<script>{script}</script>\n"
     )
     return html.replace("</body>", scripts + "</body>")
