@@ -19,7 +19,7 @@ from trackdiag.diagnosis.engine import BUILT_IN, Diagnosis
 
 def dead():
     model = mlp()
-    model[0].bias.data[1:] = -50
+    model[0].bias.data[1:] = -5
     return model
 
 
@@ -142,8 +142,8 @@ def test_a_nan_between_samples_brings_one_forward_and_is_placed_only_if_seen_aga
 
 
 def test_nan_made_in_backward_is_placed_and_a_mask_is_no_fault():
-    (finding,) = findings(mlp().insert(2, Apply(torch.sqrt)), steps=3).findings
-    assert (finding.where, "backward" in finding.message) == ("2", True)
+    (finding,) = findings(mlp().insert(1, Apply(lambda x: (x * (x > 0)).sqrt())), steps=3).findings
+    assert (finding.where, "backward" in finding.message) == ("1", True)
     masked = nn.Sequential(mlp(), Apply(lambda x: nn.functional.pad(x, (0, 1), value=-math.inf)))
     assert not findings(masked).findings
 

@@ -21,7 +21,7 @@ _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
 RECTIFIERS = (nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _LIBRARY_RECTIFIERS = ("GELUActivation", "NewGELUActivation", "SiLUActivation", "QuickGELUActivation")
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_KEEP_UNITS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "Mul", "NativeDropout")
+_KEEP_UNITS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "Unsqueeze", "Mul", "NativeDropout")
 _FUNCTIONS = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
 _MEASURED = "trackdiag measured"
 

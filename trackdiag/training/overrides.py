@@ -6,7 +6,7 @@ import os
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import OverrideParseException
+from hydra.errors import HydraException
 
 from trackdiag.notices import InputError
 from trackdiag.training.schema import CHOICES
@@ -37,7 +37,7 @@ def tidied(override: str) -> str:
         return f"{key}={quoted(os.path.expanduser(value))}"
     try:
         OverridesParser.create().parse_override(override)
-    except OverrideParseException:
+    except HydraException:
         # A glob, a name with spaces or non-ASCII letters. Anything with brackets is left for Hydra to explain.
         return override if set(value) & set("[]{}()") else f"{key}={quoted(value)}"
     return override
