@@ -17,12 +17,12 @@ KEEP = """([sections, charts]) => {
 
 def main(run, sweep):
     pages = {
-        "run": (Path(run, "report.html"), ["Layers"], ["grad_rms", "token_similarity"], 1400),
+        "run": (Path(run, "report.html"), ["Layers"], ["gradient_flow", "token_similarity"], 1220),
         "sweep": (
             Path(sweep, "comparison.html"),
             ["Settings, best first", "Curves and profiles"],
             ["accuracy", "grad_rms_first"],
-            1500,
+            1460,
         ),
     }
     with sync_playwright() as playwright:

@@ -1,11 +1,12 @@
-"""A quick part of the fault zoo, from the half that the thresholds were set on."""
+"""A quick part of the fault zoo."""
 
 import pytest
 
 from benchmarks.zoo.judge import judge
 
 QUICK = [
-    "log of zero", "NaN inputs", "deep sigmoid", "large init", "negative bias, MLP", "large tanh weights", "detach",
+    "log of zero", "NaN inputs", "root at zero, backward",
+    "deep sigmoid", "large init", "negative bias, MLP", "large tanh weights", "detach",
     "head left out", "no zero_grad, SGD", "tiny rate, SGD", "bf16 weights, Adam", "huge rate, MLP",
     "post-norm, 12 layers", "logit growth, Adam", "one batch scaled", "entropy penalty", "policy rate jumps",
     "zero-initialised head", "long warm-up", "converged", "float16 with skipped steps",

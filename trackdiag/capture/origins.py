@@ -13,6 +13,7 @@ from trackdiag.capture.layers import parent
 from trackdiag.records import StatsTable
 
 INPUT = "input"
+_VIEWS = ("Select", "Slice", "View", "Reshape", "Transpose", "Permute", "Squeeze", "Unsqueeze")
 _PRODUCER = "trackdiag producer"
 
 
@@ -37,8 +38,11 @@ def tag(output: Tensor, name: str) -> None:
 
 
 def producer_of(value: Any) -> str | None:
-    node = value.grad_fn if isinstance(value, Tensor) else None
-    return None if node is None else node.metadata.get(_PRODUCER)  # type: ignore[attr-defined]
+    """The module that returned `value`, or a tensor that it is only a view of: a view cannot make a NaN."""
+    node: Any = value.grad_fn if isinstance(value, Tensor) else None
+    while node is not None and _PRODUCER not in node.metadata and node.name().startswith(_VIEWS):
+        node = node.next_functions[0][0]
+    return None if node is None else node.metadata.get(_PRODUCER)
 
 
 def backward_origin(tables: Mapping[str, StatsTable], producers: Mapping[str, str]) -> str | None:

@@ -91,7 +91,7 @@ class RepresentationCollapse:
             blocks = always(reports, 2, lambda report: self._collapsed(report, level))
         if not blocks:
             return
-        where, scalars = blocks[0], reports[-1].scalars
+        where, scalars = self._collapsed(reports[-1], level)[0], reports[-1].scalars
         evidence = {
             m: scalars[f"{m}/{where}"] for m in ("token_similarity", "sample_similarity") if f"{m}/{where}" in scalars
         }

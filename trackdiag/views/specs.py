@@ -111,7 +111,7 @@ def _lines(log: bool, points: bool) -> Any:
     drawn = _rows(FINITE).encode(x=x, y=y, color=colour)
     line = drawn.mark_line(strokeWidth=1.5).encode(strokeDash=dash, detail=alt.Detail(**_n("line")))
     dots = drawn.mark_circle(size=22 if points else 6, opacity=1).encode(tooltip=tips, color=colour.legend(None))
-    return alt.layer(*_rules(), line, dots).resolve_scale(color="independent")
+    return alt.layer(*_rules(), line, dots).resolve_scale(color="independent", strokeDash="independent")
 
 
 def _distribution() -> Any:
