@@ -15,12 +15,12 @@ task:
   reward_steps: 64
   gamma: 0.99
   entropy_weight: 0.01
-  baseline_steps: 5
+  baseline_steps: 2 # a baseline that lags the returns makes training collapse
   probe_every: 20
   names: [cart position, cart velocity, pole angle, pole angular velocity]
 
-steps: 400
+steps: 800
 optimizer:
-  lr: 5.0e-3
+  lr: 2.5e-3
 schedule:
-  decay_steps: 400
+  decay_steps: 800

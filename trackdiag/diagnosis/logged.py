@@ -78,9 +78,9 @@ class LossSpike:
                 )  # fmt: skip
 
 
-def _across_the_gap(series: Series, index: int) -> bool:
+def _across_the_gap(series: Series, index: int | np.integer) -> bool:
     """Whether the values before `index` include the run's first ones, which may be from long before."""
-    return len(series.values) == FIRST_VALUES + LAST_VALUES and index < FIRST_VALUES + _BEFORE
+    return len(series.values) == FIRST_VALUES + LAST_VALUES and int(index) < FIRST_VALUES + _BEFORE
 
 
 def _what_moved(earlier: Report | None, later: Report | None) -> tuple[str, str, dict[str, float]]:
