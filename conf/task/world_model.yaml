@@ -13,11 +13,11 @@ task:
   components: 1
   probe_every: 100
 
-steps: 1000
+steps: 600
 clip_grad_norm: 1.0
 optimizer:
   lr: 5.0e-3
 schedule:
-  decay_steps: 1000
+  decay_steps: 600
 diagnostics:
   exclude: [shuffled] # it is meant to ignore its input
