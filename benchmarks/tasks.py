@@ -41,7 +41,7 @@ def task(name, seeds):
 
 def kills(count=20):
     """SIGKILL the default task at random moments of its training, and compare the end with an unbroken run's."""
-    job = ["checkpoint.every=10", "steps=600"]
+    job = ["checkpoint.every=10", "steps=1500"]
     subprocess.run([*EXAMPLE, *job, "hydra.run.dir=unbroken"], check=True, **QUIET)
     arguments, steps = [*job, "hydra.run.dir=killed"], []
     for _ in range(count):
