@@ -12,7 +12,8 @@ import trackdiag
 import trackdiag.training
 from tests.support import glossary
 from tests.support.toy import ROOT, trackdiag_train
-from trackdiag import cli, run_file
+from trackdiag import cli
+from trackdiag.store import run_file
 
 FIXTURES = ROOT / "tests/fixtures"
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from trackdiag.probes import Probe, probe
     from trackdiag.records import FeatureScores, Finding, Histogram, Report, TensorStats
     from trackdiag.sinks import Sink
-    from trackdiag.sinks.history import History, load
     from trackdiag.sinks.tensorboard import TensorBoardSink
+    from trackdiag.store.history import History, load
     from trackdiag.training.experiment import experiment
     from trackdiag.watching import watch
 
@@ -37,7 +37,7 @@ _HOMES = {
     "probes": ("Probe", "probe"),
     "records": ("FeatureScores", "Finding", "Histogram", "Report", "TensorStats"),
     "sinks": ("Sink",),
-    "sinks.history": ("History", "load"),
+    "store.history": ("History", "load"),
     "sinks.tensorboard": ("TensorBoardSink",),
     "training.experiment": ("experiment",),
     "watching": ("watch",),

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from trackdiag.atomic import write_atomically
-from trackdiag.notices import InputError, warn
+from trackdiag.notices import InputError, refuse_newer, warn
 from trackdiag.records import without_nan
+from trackdiag.store.atomic import write_atomically
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
@@ -66,11 +66,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{file} is damaged, or is not a checkpoint ({error})") from None
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("format_version"), int):
         raise DamagedCheckpoint(f"{file} is not a trackdiag checkpoint")
-    if checkpoint["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{file} has checkpoint format version {checkpoint['format_version']}, and this trackdiag reads up to "
-            f"version {FORMAT_VERSION}. Upgrade trackdiag to open it"
-        )
+    refuse_newer(file, "checkpoint", checkpoint["format_version"], FORMAT_VERSION)
     return checkpoint
 
 

@@ -26,8 +26,9 @@ def train(cfg: Any) -> float:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from trackdiag.sinks.report import find_runs, write_page
+    from trackdiag.store.runs import find_runs
     from trackdiag.views.comparison import Comparison
+    from trackdiag.views.page import write_page
     from trackdiag.views.terminal import print_comparison
 
     runs = find_runs(options.dirs)
@@ -42,7 +43,7 @@ def _report(options: argparse.Namespace) -> None:
 
 def _check(options: argparse.Namespace) -> int:
     from trackdiag.diagnosis.engine import BUILT_IN, diagnose
-    from trackdiag.sinks.report import find_runs
+    from trackdiag.store.runs import find_runs
 
     found = []
     for run in find_runs(options.dirs):
@@ -71,7 +72,7 @@ def _upload(options: argparse.Namespace) -> None:
 
 
 def _dashboard(options: argparse.Namespace) -> None:
-    from trackdiag.sinks.wandb_workspace import build_workspace
+    from trackdiag.sinks.wandb.workspace import build_workspace
 
     print(build_workspace(options.project, options.metric))
 

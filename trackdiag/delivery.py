@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import os
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,12 @@ from trackdiag.capture.logged import Logged
 from trackdiag.capture.piece import Sample
 from trackdiag.capture.ranks import Ranks
 from trackdiag.diagnosis.engine import Diagnosis
-from trackdiag.notices import InputError, Notices, say
+from trackdiag.notices import Notices, say
 from trackdiag.records import Report
 from trackdiag.sinks import Sink
-from trackdiag.sinks.history import History
 from trackdiag.sinks.record import RecordSink
-
-DEFAULT_FOLDER = Path("trackdiag-runs")
+from trackdiag.store.folders import new_folder
+from trackdiag.store.history import History
 
 
 class Delivery:
@@ -133,17 +130,3 @@ class Delivery:
 
 def _label(sink: Sink) -> str:
     return "the local record" if isinstance(sink, RecordSink) else f"the sink {type(sink).__name__}"
-
-
-def new_folder() -> Path:
-    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in itertools.count(1):
-        folder = DEFAULT_FOLDER.absolute() / (stamp if attempt == 1 else f"{stamp}_{attempt}")
-        try:
-            folder.mkdir(parents=True)
-        except OSError as error:
-            if isinstance(error, FileExistsError) and folder.exists():
-                continue
-            raise InputError(f"cannot write to {folder.parent}: {error.strerror}. Pass another dir=") from None
-        break
-    return folder

@@ -7,7 +7,6 @@ import copy
 import functools
 import inspect
 import random
-import sys
 import threading
 import warnings
 from collections import deque
@@ -18,6 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+
+from trackdiag import torch_private
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _depth = 0
@@ -76,7 +77,7 @@ def isolated(*owners: Any, evaluate: bool = True) -> Iterator[None]:
 
         undo.callback(set_random_state, random_state())
         undo.enter_context(torch.inference_mode(False))
-        if "torch._dynamo" in sys.modules:  # or else eval mode would compile a second graph
+        if torch_private.compiler_is_loaded():  # or else eval mode would compile a second graph
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         allow_global_hooks()
         for owner in owners:

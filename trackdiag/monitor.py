@@ -21,13 +21,13 @@ from trackdiag.delivery import Delivery
 from trackdiag.diagnosis.engine import Diagnosis, Rule
 from trackdiag.diagnosis.gradients import SKIPS_IN_A_ROW
 from trackdiag.diagnosis.logged import LossAlarm
-from trackdiag.notices import InputError, Notices
+from trackdiag.notices import InputError, Notices, refuse_newer
 from trackdiag.probes import Probe, run_probe
 from trackdiag.records import Finding, Report, loss_key
 from trackdiag.sinks import Sink
 from trackdiag.sinks.console import ConsoleSink
-from trackdiag.sinks.queue import WorkQueue
-from trackdiag.sinks.wandb import WandbSink
+from trackdiag.sinks.wandb.sink import WandbSink
+from trackdiag.work_queue import WorkQueue
 
 STATE_VERSION = 1
 _SAMPLES_BEFORE_MEDIA = 4
@@ -67,10 +67,12 @@ class Monitor:
         self._has_rules, self._alarm, self._losses = bool(rules), LossAlarm(), deque[Logged](maxlen=8)
         self._logs_mid_step = False
         self._logged_at: tuple[int, frozenset[str]] = 0, frozenset()
-        self._wandb = None if run is False else WandbSink(
-            run, commit=commit, name=name, first_media=_SAMPLES_BEFORE_MEDIA * max(every, 50), notices=self._notices,
-            flush=self._drain,
-        )  # fmt: skip
+        self._wandb: WandbSink | None = None
+        if run is not False:
+            first_media = _SAMPLES_BEFORE_MEDIA * max(every, 50)
+            self._wandb = WandbSink(
+                run, commit=commit, name=name, first_media=first_media, notices=self._notices, flush=self._drain
+            )
         self._delivery = Delivery(
             [*([self._wandb] if self._wandb else []), ConsoleSink(), *sinks],
             dir,
@@ -85,9 +87,15 @@ class Monitor:
         self._queue = WorkQueue(self._delivery.flush)
         self._step = 0
         self._sampler: Sampler | None = Sampler(
-            layers, optimizers, every=every, wanted=wanted, scaler=scaler, notices=self._notices,
-            on_sample=self._sampled, on_step=self._stepped,
-        )  # fmt: skip
+            layers,
+            optimizers,
+            every=every,
+            wanted=wanted,
+            scaler=scaler,
+            notices=self._notices,
+            on_sample=self._sampled,
+            on_step=self._stepped,
+        )
         atexit.register(self.close)
 
     @property
@@ -156,8 +164,7 @@ class Monitor:
             raise RuntimeError("call load_state_dict right after watch, before any step or log")
         if not isinstance(state, Mapping) or "version" not in state:
             raise InputError("this is not the state_dict of a trackdiag Monitor")
-        if state["version"] > STATE_VERSION:
-            raise InputError(f"this monitor state has format version {state['version']}; upgrade trackdiag to load it")
+        refuse_newer("this state_dict", "monitor", state["version"], STATE_VERSION)
         self._sampler.load_state_dict(dict(state))
         self._delivery.resume(state["step"])
         vars(self._alarm).update(state["alarm"])
@@ -261,6 +268,5 @@ class Monitor:
 
 @functools.lru_cache(maxsize=64)
 def _loss_key(keys: frozenset[str]) -> str | None:
-    return (
-        None if any(key.startswith("policy/") for key in keys) else loss_key(sorted(keys))
-    )  # a policy's loss jumps about
+    """None for a policy, whose loss jumps about."""
+    return None if any(key.startswith("policy/") for key in keys) else loss_key(sorted(keys))

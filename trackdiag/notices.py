@@ -46,6 +46,15 @@ def near(word: str, choices: Iterable[str], most: int = 5) -> str:
     return ", ".join(difflib.get_close_matches(word, list(choices), n=most, cutoff=0))
 
 
+def refuse_newer(what: object, kind: str, version: int, known: int) -> None:
+    """Refuse a file or state that a later release wrote."""
+    if version > known:
+        raise InputError(
+            f"{what} has {kind} format version {version}, and this trackdiag reads up to version {known}. "
+            "Upgrade trackdiag to open it"
+        )
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 
@@ -288,23 +288,6 @@ class Series:
 
     steps: np.ndarray
     values: np.ndarray
-
-
-class Record(Protocol):
-    """A stored run, as charts and rules read it. `History` is one."""
-
-    steps: tuple[int, ...]
-    meta: dict[str, Any]
-    checkpoints: dict[int, str]
-    findings: list[Finding]
-
-    @property
-    def logged(self) -> Mapping[str, Series]: ...
-    def series(self, key: str) -> Series: ...
-    def sample_steps(self) -> list[int]: ...
-    def attribution_steps(self) -> dict[str, list[int]]: ...
-    def report(self, step: int, histograms: bool = True) -> Report: ...
-    def attributions(self, step: int) -> dict[str, FeatureScores]: ...
 
 
 def loss_key(keys: Iterable[str]) -> str | None:

@@ -7,7 +7,7 @@ import torch
 import trackdiag
 from tests.conformance import loops, models, oracle
 from tests.conformance.oracle import check
-from trackdiag.capture import private
+from trackdiag import torch_private
 
 pytestmark = pytest.mark.usefixtures("each_reducer")
 SINGLES = [(habit,) for group in loops.HABITS for habit in group]
@@ -167,11 +167,11 @@ def test_optimizers_of_different_pace_each_count_their_own_steps(tmp_path):
     ],
 )
 def test_the_suite_fails_when_a_mechanism_is_broken(mechanism, broken, loop, tmp_path, monkeypatch):
-    monkeypatch.setattr(private, mechanism, broken)
+    monkeypatch.setattr(torch_private, mechanism, broken)
     with pytest.raises((AssertionError, RuntimeError)):
         check(loop, tmp_path)
 
 
 def test_a_torch_that_cannot_follow_backward_withholds_and_trains_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr(private, "_graph_task_id", None)
+    monkeypatch.setattr(torch_private, "_graph_task_id", None)
     check(loops.with_habits("clip"), tmp_path, withheld=["grad", "act", "act_grad"])

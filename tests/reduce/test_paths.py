@@ -9,8 +9,7 @@ import trackdiag
 from tests.conformance import loops
 from tests.conformance.oracle import assert_stats, check, values
 from tests.support.toy import mlp, python, train
-from trackdiag import reduce
-from trackdiag.capture import private
+from trackdiag import reduce, torch_private
 from trackdiag.reduce import batched
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,7 +43,7 @@ def test_a_sample_reads_no_value_on_the_way_and_crosses_once(monkeypatch):
 
     transfers, cpu, kernels = [], torch.Tensor.cpu, Kernels()
     monkeypatch.setattr(reduce, "reducer_for", lambda _: batched.reduce)
-    monkeypatch.setattr(private, "_no_dispatch_modes", lambda: kernels)
+    monkeypatch.setattr(torch_private, "_no_dispatch_modes", lambda: kernels)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append(1) or cpu(tensor))
     with trackdiag.watch(model := mlp(), every=1, dir="record", strict=True):
         train(model, 3)

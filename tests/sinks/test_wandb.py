@@ -9,7 +9,8 @@ import wandb
 from tests.support.offline import finished, offline_runs
 from tests.support.toy import mlp, python, train
 from trackdiag import TrackdiagWarning, load, watch
-from trackdiag.sinks import keys, wandb_outbox
+from trackdiag.sinks import keys
+from trackdiag.sinks.wandb import limits, outbox
 
 
 def test_the_run_holds_what_float64_gives(run):
@@ -114,7 +115,7 @@ def test_a_key_that_the_user_logs_too_stays_theirs(run):
 
 
 def test_a_long_backlog_is_thinned_with_one_notice_and_one_who_never_logs_is_told(run, monkeypatch):
-    monkeypatch.setattr(wandb_outbox, "MOST_SAMPLES", 20)
+    monkeypatch.setattr(outbox, "MOST_SAMPLES", 20)
     with pytest.warns(TrackdiagWarning) as caught:
         with watch(model := mlp(), every=1) as monitor:
             train(model, 100)
@@ -188,11 +189,10 @@ def test_watches_in_sequence_do_not_write_the_same_steps_twice(run):
 
 
 def test_a_long_run_is_thinned_for_wandb_and_a_fast_one_is_paced(run, monkeypatch):
-    from trackdiag.sinks import wandb_limits
 
-    monkeypatch.setattr(wandb_limits, "ALL_SAMPLES_UNTIL", 4)
-    monkeypatch.setattr(wandb_limits, "ROWS_A_MINUTE", 3)
-    wandb_outbox.outbox_of(run).paced = True
+    monkeypatch.setattr(limits, "ALL_SAMPLES_UNTIL", 4)
+    monkeypatch.setattr(limits, "ROWS_A_MINUTE", 3)
+    outbox.outbox_of(run).paced = True
     with (
         pytest.warns(TrackdiagWarning, match="more points than W&B advises"),
         watch(model := mlp(), every=1, commit=True) as monitor,

@@ -126,7 +126,7 @@ def test_a_plain_watch_goes_on_from_its_state():
 def test_an_outage_costs_one_warning_and_no_sample(refuse, stand_in):
     code = (
         "import pathlib, time, trackdiag; from tests.support.toy import *\n"
-        "from trackdiag.sinks import wandb_outbox; wandb_outbox.GIVE_UP_AFTER = 1; wandb_outbox.MOST_SAMPLES = 50\n"
+        "from trackdiag.sinks.wandb import outbox; outbox.GIVE_UP_AFTER = 1; outbox.MOST_SAMPLES = 50\n"
         "with trackdiag.experiment({}), trackdiag.watch(model := mlp(), every=1, dir='record'):\n"
         "    print(flush=True); input(); train(model, 400)\n"
     )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trackdiag import nested
+from trackdiag import nested, torch_private
 from trackdiag.notices import InputError
 from trackdiag.records import element_names
 
@@ -104,7 +104,7 @@ def _as_tensors(value: Any) -> Any:
 
 
 def _takes_keywords(fn: Callable[..., Any], inputs: Mapping[Any, Any]) -> bool:
-    target = getattr(fn, "_orig_mod", fn)
+    target = torch_private.uncompiled(fn)
     try:
         inspect.signature(target.forward if isinstance(target, nn.Module) else target).bind(**inputs)
     except (TypeError, ValueError):

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from trackdiag import isolation, nested
-from trackdiag.capture import attention, origins, private, shards, units
+from trackdiag import isolation, nested, torch_private
+from trackdiag.capture import attention, origins, shards, units
 from trackdiag.capture.backward import Backward, Pass
 from trackdiag.capture.layers import Layers, unwrap
 from trackdiag.capture.measures import Measures
@@ -82,7 +82,7 @@ class Activations:
     def close(self) -> None:
         for handle in (*self._handles, *(handle for forward in self._hooked for handle in forward.handles)):
             handle.remove()
-        private.forget_hook_options(self._handles)
+        torch_private.forget_hook_options(self._handles)
         if self._stop_attention is not None:
             self._stop_attention()
 
@@ -90,7 +90,7 @@ class Activations:
         if id(module) in self._names and not isinstance(module, nn.MultiheadAttention) and not isolation.active():
             try:
                 if torch.is_grad_enabled():
-                    with private.unobserved():
+                    with torch_private.unobserved():
                         self._attended[id(module)] = measure()
             except Exception as error:
                 self._notices.fault("measuring attention", error)
@@ -107,7 +107,7 @@ class Activations:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or isolation.active():
             return
         try:
-            if self._is_model(module) and not private.in_backward():
+            if self._is_model(module) and not torch_private.in_backward():
                 self._next_forward()
                 for listener in self.before_model:
                     listener(args)
@@ -123,10 +123,10 @@ class Activations:
                 self._layers.ran(name)
                 if torch.is_grad_enabled() and self._signals and self._layers.selected(name):
                     self._returned(name, module, args, kwargs, output)
-            elif torch.is_grad_enabled() and self._is_model(module) and not private.in_backward():
+            elif torch.is_grad_enabled() and self._is_model(module) and not torch_private.in_backward():
                 self._forward.whole = True
                 if self._forward.bad_input:  # of the first module; the model's own forward may have made that
-                    with private.unobserved():
+                    with torch_private.unobserved():
                         self._forward.bad_input = origins.holds_nonfinite((args, kwargs))
                 self._next_forward()
                 for listener in self.after_model:
@@ -140,16 +140,16 @@ class Activations:
 
     def _returned(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tensor = nested.first_floating(output)
-        if tensor is None or tensor.is_meta or private.is_transformed(tensor) or torch.jit.is_tracing():
+        if tensor is None or tensor.is_meta or torch_private.is_transformed(tensor) or torch.jit.is_tracing():
             return
         forward = self._forward
-        if private.in_backward():  # checkpointing runs it again: that counts only if its own gradient arrives
+        if torch_private.in_backward():  # checkpointing runs it again: that counts only if its own gradient arrives
             self._backward.current()
             forward = Forward()
         call = Call(name)
         if self._measures is not None:
             call.output = self._reduce(tensor)
-            with private.unobserved():
+            with torch_private.unobserved():
                 self._look_closer(forward, call, self._measures, module, (args, kwargs), tensor)
         forward.calls.append(call)
         if tensor.requires_grad:
@@ -170,7 +170,7 @@ class Activations:
             to_host([call.output])
         if any(isinstance(row, np.ndarray) and row[partials.FINITE] < row[partials.COUNT] for row in call.output):
             call.made_nonfinite = origins.made_here(module, inputs, output)
-            if not forward.calls and not private.in_backward():
+            if not forward.calls and not torch_private.in_backward():
                 forward.bad_input = origins.holds_nonfinite(inputs)
 
     def _arrived(self, forward: Forward, call: Call, gradient: Tensor | None) -> None:
@@ -180,12 +180,12 @@ class Activations:
             backward = self._backward.current()
             backward.forwards[forward] = None
             call.passes.append(backward.number)
-            if gradient is None or "act_grad" not in self._signals or private.is_transformed(gradient):
+            if gradient is None or "act_grad" not in self._signals or torch_private.is_transformed(gradient):
                 return
             call.gradients = [held for held in call.gradients if self._backward.may_count(held[0])]
-            if call.gradients or private.backward_keeps_graph():
+            if call.gradients or torch_private.backward_keeps_graph():
                 # Two backwards through one graph add up, and statistics do not, so the values must wait.
-                with private.unobserved():
+                with torch_private.unobserved():
                     call.gradients.append((backward.number, gradient.detach().clone()))
             else:
                 call.gradients.append((backward.number, self._reduce(gradient)))
@@ -194,9 +194,9 @@ class Activations:
 
     def _reduce(self, tensor: Tensor) -> Partial:
         """A container often returns what its last child did, and so gets the same gradient: each is reduced once."""
-        with private.unobserved():
+        with torch_private.unobserved():
             plain = type(tensor) is Tensor and tensor.layout is torch.strided
-            state = (private.version(tensor), tensor.data_ptr()) if plain else None
+            state = (torch_private.version(tensor), tensor.data_ptr()) if plain else None
             last, last_state, partial = self._last
             if last() is not tensor or state is None or state != last_state:
                 partial = reduce([shards.local(tensor)], self._histograms)[0]
@@ -231,7 +231,7 @@ class Activations:
                 if call.measures and call in counted:
                     sites.append((call.name, earlier[call.name], call.measures))
                     earlier[call.name] += 1
-        with private.unobserved():
+        with torch_private.unobserved():
             scalars: dict[str, Any] = units.pooled(sites)
         if any(forward.bad_input for forward in forwards):
             scalars[f"nonfinite_forward/{origins.INPUT}"] = 1.0
@@ -248,7 +248,7 @@ class Activations:
                 pools["act"].setdefault(call.name, []).extend(call.output)
             gradients: list[Any] = [gradient for number, gradient in call.gradients if number in live]
             if gradients and isinstance(gradients[0], Tensor):
-                with private.unobserved():
+                with torch_private.unobserved():
                     wide = torch.promote_types(gradients[0].dtype, torch.float32)
                     gradients = [self._reduce(sum(gradients[1:], gradients[0].to(wide)))]
             if gradients:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trackdiag.capture import private, shards
+from trackdiag import torch_private
+from trackdiag.capture import shards
 from trackdiag.capture.layers import Layers
 from trackdiag.reduce import Partial
 
@@ -84,10 +85,10 @@ class Backward:
         # The engine drops the callback of a backward that raised, so a dead reference means a new backward.
         if self._open is None or self._ending() is None:
             self._forget_cleared(accumulated)
-            self._open = Pass(next(self._numbers), private.backward_is_full())
+            self._open = Pass(next(self._numbers), torch_private.backward_is_full())
             end = self._guard(self._end)
             self._ending = weakref.ref(end)
-            private.after_backward(end)
+            torch_private.after_backward(end)
             for listener in self.on_begin:
                 listener()
         return self._open
@@ -126,14 +127,14 @@ class Backward:
 
     def _mark(self) -> None:
         self._marks = {
-            id(p): (weakref.ref(p.grad), private.version(p.grad))
+            id(p): (weakref.ref(p.grad), torch_private.version(p.grad))
             for p in self._layers.parameters.values()
             if p.grad is not None
         }
 
     def unchanged(self, parameter: Tensor) -> bool:
         mark, grad = self._marks.get(id(parameter)), parameter.grad
-        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == private.version(grad)
+        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == torch_private.version(grad)
 
     def _forget_cleared(self, accumulated: Tensor | None) -> None:
         """Drop what `zero_grad` has wiped since the last pass."""
@@ -201,7 +202,7 @@ def _all_zero(gradients: dict[int, Tensor], exactly: set[int]) -> set[int]:
     Those not in `exactly` serve only to notice a missing `zero_grad`, for which their first values are enough.
     """
     zero: set[int] = set()
-    with private.unobserved():
+    with torch_private.unobserved():
         flags = {
             key: _any(shards.local(g.coalesce().values() if g.is_sparse else g), key in exactly)
             for key, g in gradients.items()

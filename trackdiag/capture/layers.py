@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from trackdiag.capture import private
+from trackdiag import torch_private
 from trackdiag.notices import InputError, near
 
 MOST_NAMES = 200_000
@@ -16,7 +16,7 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def _wrapped(module: nn.Module) -> nn.Module | None:
     for name, child in module.named_children():
-        if name in private.WRAPPER_ATTRIBUTES or (name == "module" and isinstance(module, _PARALLEL)):
+        if name in torch_private.WRAPPER_ATTRIBUTES or (name == "module" and isinstance(module, _PARALLEL)):
             return child
     return None
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trackdiag.capture import attention, origins, private, shards, units
+from trackdiag import torch_private
+from trackdiag.capture import attention, origins, shards, units
 from trackdiag.capture.layers import Layers, parent
 
 _SEQUENCES = (nn.Sequential, nn.ModuleList)
@@ -22,7 +23,7 @@ class Measures:
 
     def of_input(self, value: Any) -> dict[str, Any]:
         """Of a functional non-linearity between the last module and this one."""
-        base = private.base_of(value) if isinstance(value, Tensor) and self._channels_first else None
+        base = torch_private.base_of(value) if isinstance(value, Tensor) and self._channels_first else None
         if base is not None and base.numel() == value.numel():  # flattened for a linear head
             value = base
         kind = units.functional_kind(value)

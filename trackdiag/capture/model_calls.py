@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from trackdiag import isolation, nested
+from trackdiag import isolation, nested, torch_private
 from trackdiag.attribution.saliency import saliency
-from trackdiag.capture import private, shards
+from trackdiag.capture import shards
 from trackdiag.capture.backward import Backward, Pass
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.output_gradients import on_gradient
@@ -37,7 +37,7 @@ class ModelCall:
 
 
 def _copied(value: Any) -> Any:
-    with private.unobserved():
+    with torch_private.unobserved():
         return nested.replace(value, lambda _, tensor: tensor.detach().clone())
 
 
@@ -55,7 +55,7 @@ class ModelCalls:
         self._calls, self._handles = [], []
 
     def before(self, args: tuple[Any, ...]) -> None:
-        if any(private.is_transformed(tensor) for _, tensor in nested.tensors(args)):
+        if any(torch_private.is_transformed(tensor) for _, tensor in nested.tensors(args)):
             return
         self._begun = ModelCall(_copied(args))  # before forward, which may write to its input
         if self._replay:
@@ -90,7 +90,7 @@ class ModelCalls:
     @contextlib.contextmanager
     def _apart(self, evaluate: bool) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            self.skipped_hooks = private.without_users_hooks(self._layers.root, undo)
+            self.skipped_hooks = torch_private.without_users_hooks(self._layers.root, undo)
             with isolation.isolated(self._layers.root, evaluate=evaluate):
                 yield
 
@@ -121,12 +121,12 @@ class ModelCalls:
 
         def add(signal: str, name: str, tensor: Tensor | None) -> None:
             if signal in pools and tensor is not None:
-                with private.unobserved():
+                with torch_private.unobserved():
                     pools[signal].setdefault(name, []).extend(reduce([shards.local(tensor)], histograms)[0])
 
         def returned(module: nn.Module, _args: Any, output: Any) -> None:
             name, tensor = names.get(id(module)), nested.first_floating(output)
-            if name is not None and tensor is not None and not private.in_backward():
+            if name is not None and tensor is not None and not torch_private.in_backward():
                 layers.ran(name)
                 add("act", name, tensor)
                 if tensor.requires_grad:

@@ -8,34 +8,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trackdiag.capture import private, shards
+from trackdiag import torch_private
+from trackdiag.capture import shards
 
 Receiver = Callable[[Tensor | None], None]
 
 
 def on_gradient(output: Tensor, receive: Receiver) -> list[Any]:
     """Have `receive` called in each backward that reaches `output`. Returns the hooks' handles."""
-    base = private.base_of(output)
+    base = torch_private.base_of(output)
     if base is None or base.grad_fn is None or not _plain_view(output, base):
         return [_hook(output, receive)]
 
     # Writing to a view in place takes its node out of the graph, and the gradient then arrives at its base.
     # Only backward knows whether that happened, so keep the version counter, but not the values.
-    with private.unobserved():
+    with torch_private.unobserved():
         counter = output.detach()
         counter.data = output.new_empty(0)
-    before = private.version(counter)
+    before = torch_private.version(counter)
     base_layout = base.shape, base.stride()
     window = output.shape, output.stride(), output.storage_offset() - base.storage_offset()
 
     def from_view(gradient: Tensor | None) -> None:
-        if private.version(counter) == before:
+        if torch_private.version(counter) == before:
             receive(gradient)
 
     def from_base(gradient: Tensor | None) -> None:
-        if private.version(counter) != before:
+        if torch_private.version(counter) != before:
             if gradient is not None:
-                with private.unobserved():
+                with torch_private.unobserved():
                     laid_out = gradient.new_empty_strided(*base_layout).copy_(gradient)
                     gradient = laid_out.as_strided(*window)
             receive(gradient)
@@ -60,7 +61,7 @@ def _hook(tensor: Tensor, receive: Receiver) -> Any:
         return tensor.grad_fn.register_prehook(lambda gradients: receive(gradients[position]))
 
     def once(gradient: Tensor) -> None:  # a leaf outlives its graph, and must not hear of the next one
-        if not private.backward_keeps_graph():
+        if not torch_private.backward_keeps_graph():
             handle.remove()
         receive(gradient)
 

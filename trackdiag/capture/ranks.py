@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from trackdiag.capture import private
+from trackdiag import torch_private
 from trackdiag.capture.piece import ACTIVATIONS, Piece
 from trackdiag.records import SIGNALS
 from trackdiag.reduce import partials
@@ -52,7 +52,7 @@ class Ranks:
     def join(self) -> None:
         """Call before each use: trainers often start the process group after `watch`."""
         if self._enabled and self.size == 1 and _initialised():
-            self.rank, self.size, self._store = dist.get_rank(), dist.get_world_size(), private.process_store()
+            self.rank, self.size, self._store = dist.get_rank(), dist.get_world_size(), torch_private.process_store()
             if self._store is not None:
                 self._store.set(f"{self._prefix}/member/{self.rank}", b"")
 

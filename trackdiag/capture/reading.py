@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trackdiag.capture import private, shards
+from trackdiag import torch_private
+from trackdiag.capture import shards
 from trackdiag.capture.backward import Pass
 from trackdiag.capture.clock import Track
 from trackdiag.capture.layers import Layers, parent
@@ -58,7 +59,7 @@ class Reading:
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         if rates:
             piece.scalars["global/lr"] = float(max(rates))
-        if any(map(private.is_flattened, self.parameters.values())):
+        if any(map(torch_private.is_flattened, self.parameters.values())):
             self.parameters = {}
             for signal in signals - set(ACTIVATIONS):
                 piece.withhold(signal, "FSDP1 and DeepSpeed stage 3 hold parameters in pieces that cannot be read")
@@ -76,7 +77,7 @@ class Reading:
                 for name, p in selected.items()
                 if p.grad is not None or (p.requires_grad and id(p) in self.track.held)
             }
-            with self._measuring("update"), private.unobserved():
+            with self._measuring("update"), torch_private.unobserved():
                 self._updates = Updates(dict(moving), self._wanted.update_budget)
 
     def read_gradients(self, window: Window | None, saliency: bool) -> None:
@@ -90,7 +91,7 @@ class Reading:
                 self.piece.scalars[f"outside_optimizer/{parent(name) or name}"] = 1.0
         with self._measuring("grad"):
             window.read_gradients(self.piece, self.parameters, self.track.held)
-        if private.in_backward():  # an optimizer that steps inside backward: the rest of the pass is yet to come
+        if torch_private.in_backward():  # an optimizer that steps inside backward: the rest of the pass is yet to come
             self._running = window.backward.current()
         else:
             self._read_activations(window, window.passes_of(self.track.held))
@@ -121,7 +122,7 @@ class Reading:
         if not self.has_gradients:
             self._withhold_passes("the optimizer did not call its closure")
         if self._updates is not None:
-            with self._measuring("update"), private.unobserved(), torch.inference_mode():
+            with self._measuring("update"), torch_private.unobserved(), torch.inference_mode():
                 self._updates.measure(self._wanted.histograms)
 
     def finish(self, window: Window | None) -> Piece:
@@ -130,7 +131,7 @@ class Reading:
         if self._running is not None and window is not None:
             self._read_activations(window, [self._running])
         partials = [partial for table in piece.partials.values() for partial in table.values()]
-        with private.unobserved():
+        with torch_private.unobserved():
             numbers = Numbers(piece.measures)
             partials += numbers.partials
             if self._updates is None or "update" in piece.withheld:

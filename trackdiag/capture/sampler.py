@@ -8,7 +8,7 @@ from typing import Any
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from trackdiag.capture import private
+from trackdiag import torch_private
 from trackdiag.capture.clock import Call, Clock, Track, held_by, is_due
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.piece import Piece, Sample, Wanted
@@ -152,7 +152,7 @@ class Sampler:
         return self._begin_reading(track, optimizer, call) if track.wanted else None
 
     def _begin_reading(self, track: Track, optimizer: Optimizer, call: Call) -> Call | None:
-        if self._gathering is None or not private.in_backward():
+        if self._gathering is None or not torch_private.in_backward():
             self._layers.refresh()
         track.held = held_by(optimizer)
         tracks = self._clock.tracks
@@ -204,8 +204,8 @@ class Sampler:
             return
         if reading is not None:
             reading.after_step()
-        if private.in_backward():
-            private.after_backward(lambda: self._settle(track, reading, advanced))
+        if torch_private.in_backward():
+            torch_private.after_backward(lambda: self._settle(track, reading, advanced))
         else:
             self._settle(track, reading, advanced)
 

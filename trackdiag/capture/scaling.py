@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from trackdiag.capture import private
+from trackdiag import torch_private
 
 _SMALLEST_SCALE = 2.0**-149  # float32's, below which the scale is zero
 
@@ -32,7 +32,7 @@ class ScaleHistory:
 
     def observe(self) -> None:
         """Call at each real step. It does not wait for the device."""
-        state, self._begun = private.scaler_state(self.scaler), True
+        state, self._begun = torch_private.scaler_state(self.scaler), True
         if state is not None:
             self._states.append(state)
 

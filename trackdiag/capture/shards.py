@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trackdiag.capture import private
+from trackdiag import torch_private
 from trackdiag.reduce import Partial, reduce
 
 
@@ -37,5 +37,5 @@ def local(tensor: Tensor) -> Tensor:
 def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:
     if not tensors:
         return {}
-    with private.unobserved():
+    with torch_private.unobserved():
         return dict(zip(tensors, reduce([local(t) for t in tensors.values()], histograms), strict=True))

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trackdiag import isolation
-from trackdiag.capture import private
+from trackdiag import isolation, torch_private
 from trackdiag.capture.activations import Activations
 from trackdiag.capture.backward import MOST_PASSES, Backward, Pass
 from trackdiag.capture.clipping import read_again
@@ -35,7 +34,7 @@ class Window:
         self.backward = Backward(layers, measure, self._guarded)
         self._activations: Activations | None = None
         self._model_calls = ModelCalls(layers, self.backward, wanted.replay)
-        if (self._activation_signals or wanted.saliency) and private.can_follow_backward():
+        if (self._activation_signals or wanted.saliency) and torch_private.can_follow_backward():
             self._activations = Activations(layers, self.backward, wanted, notices)
             if wanted.saliency or wanted.replay:
                 self._activations.before_model.append(self._model_calls.before)
@@ -46,7 +45,7 @@ class Window:
         if self._activations is not None:
             self._activations.arm()
             self._activations.tracing_nonfinite = trace_nonfinite
-        if (self._activation_signals or "grad" in self._wanted.signals) and private.can_follow_backward():
+        if (self._activation_signals or "grad" in self._wanted.signals) and torch_private.can_follow_backward():
             self.backward.arm()
 
     def close(self) -> None:
@@ -82,7 +81,7 @@ class Window:
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         passes = self.passes_of(held)
         kept = (
-            self.backward.gradients if passes and not private.in_backward() else {}
+            self.backward.gradients if passes and not torch_private.in_backward() else {}
         )  # in backward, nothing has clipped
         early = {name: kept[id(parameters[name])] for name in gradients if id(parameters[name]) in kept}
         unseen = {name: g for name, g in gradients.items() if name not in early}
@@ -108,7 +107,9 @@ class Window:
     def saw_whole_pass(self, held: set[int]) -> bool:
         if not self.backward.hooked:  # nothing is measured of the passes
             return True
-        return private.in_backward() or any(not self._activation_signals or p.forwards for p in self.passes_of(held))
+        return torch_private.in_backward() or any(
+            not self._activation_signals or p.forwards for p in self.passes_of(held)
+        )
 
     def passes_of(self, held: set[int]) -> list[Pass]:
         """The passes that made the gradients which an optimizer is about to use."""
@@ -159,11 +160,11 @@ class Window:
     def _hidden_code(self, seen: set[str], passes: list[Pass]) -> bool:
         """Whether a layer ran where we could not see it: inside a compiled module, or trained while any code is."""
         layers = self._layers
-        if not (private.anything_compiled() or any(map(private.is_opaque, layers.modules.values()))):
+        if not (torch_private.anything_compiled() or any(map(torch_private.is_opaque, layers.modules.values()))):
             return False
         reached = set().union(*(backward.reached for backward in passes))
         trained = {parent(name) for name, parameter in layers.parameters.items() if id(parameter) in reached}
-        opaque = {name for name in seen if name and private.is_opaque(layers.modules[name])}
+        opaque = {name for name in seen if name and torch_private.is_opaque(layers.modules[name])}
         return any(
             (name in trained or parent(name) in opaque) and name not in seen and not _never_called(layers, name)
             for name in layers.modules

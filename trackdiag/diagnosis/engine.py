@@ -11,7 +11,8 @@ from typing import Any, Protocol, runtime_checkable
 from trackdiag.diagnosis import activations, gradients, logged, updates
 from trackdiag.diagnosis.trace import FIRST_REPORTS, FIRST_VALUES, LAST_REPORTS, LAST_VALUES, Trace
 from trackdiag.notices import InputError, near
-from trackdiag.records import Finding, Record, Report
+from trackdiag.records import Finding, Report
+from trackdiag.store.history import History
 
 
 @runtime_checkable
@@ -110,7 +111,7 @@ class Diagnosis:
         self._trace.final = True
         return self._look()
 
-    def resume(self, record: Record) -> None:
+    def resume(self, record: History) -> None:
         """Take up a stored run as it stood."""
         self.findings = list(record.findings)
         steps = record.sample_steps()
@@ -145,7 +146,7 @@ class Diagnosis:
         return tuple(self.findings[known:])
 
 
-def diagnose(history: Record, rules: Any = True) -> list[Finding]:
+def diagnose(history: History, rules: Any = True) -> list[Finding]:
     """Run the rules again on a stored record, as they would have run live. `rules` is as in `watch`."""
     diagnosis = Diagnosis(chosen_rules(rules))
     for report in stored_reports(history, history.sample_steps(), histograms=False):
@@ -154,7 +155,7 @@ def diagnose(history: Record, rules: Any = True) -> list[Finding]:
     return diagnosis.findings
 
 
-def stored_reports(history: Record, steps: Iterable[int], histograms: bool) -> Iterator[Report]:
+def stored_reports(history: History, steps: Iterable[int], histograms: bool) -> Iterator[Report]:
     """The reports of `steps`, and all logged values, as the sinks got them."""
 
     def samples() -> Iterator[Report]:

@@ -15,31 +15,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from trackdiag.notices import InputError, warn
 from trackdiag.records import Report
-from trackdiag.sinks import record_format
-from trackdiag.sinks.history import History, load
-from trackdiag.sinks.record_format import FILE_NAME, pack_counts, pack_floats
+from trackdiag.store import record_format
+from trackdiag.store.folders import claim
+from trackdiag.store.history import History, load
+from trackdiag.store.record_format import FILE_NAME, pack_counts, pack_floats
 
 _BUSY_SECONDS = 60.0
 # Commits this close together do not wait for the disk. They survive a kill, though not a crash of the machine.
 _RAPID_SECONDS = 0.2
-
-
-def claim(folder: Path, lock_name: str) -> filelock.BaseFileLock:
-    """Make `folder` and lock it, so that two live runs cannot write to it. The lock dies with its process."""
-    lock = filelock.FileLock(folder / lock_name, thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(NotImplementedError):  # a file system without locks is no reason to refuse a run
-            lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"another live run is writing to {folder}. Close it, or choose another folder") from None
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror or error}") from None
-    return lock
 
 
 class RecordSink:

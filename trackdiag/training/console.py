@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trackdiag.notices import printable
-from trackdiag.sinks.history import History
+from trackdiag.store.history import History
 from trackdiag.views import terminal
 
 _PLAIN_LINES = 10

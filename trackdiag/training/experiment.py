@@ -13,10 +13,9 @@ from typing import Any
 import wandb
 from hydra.core.hydra_config import HydraConfig
 
-from trackdiag import run_file
-from trackdiag.delivery import new_folder
 from trackdiag.notices import InputError
-from trackdiag.sinks.record import claim
+from trackdiag.store import run_file
+from trackdiag.store.folders import claim, new_folder
 from trackdiag.training import config, multirun, ranks
 from trackdiag.training.wandb_run import close_run, open_run
 from trackdiag.watching import recording_to

@@ -12,20 +12,24 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
-from trackdiag import checkpoints, isolation, run_file
+from trackdiag import checkpoints, isolation
 from trackdiag.capture.layers import Layers
 from trackdiag.diagnosis.engine import chosen_rules
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
-from trackdiag.sinks.history import load
-from trackdiag.sinks.report import find_runs, write_page
 from trackdiag.sinks.tensorboard import TensorBoardSink
-from trackdiag.sinks.wandb_checkpoints import log_checkpoint
+from trackdiag.sinks.wandb.checkpoints import log_checkpoint
+from trackdiag.store import run_file
+from trackdiag.store.history import load
+from trackdiag.store.runs import find_runs
 from trackdiag.training import config, console, multirun, ranks, resume, signals
 from trackdiag.training.experiment import run_folder
+from trackdiag.training.schedule import rate_factor
+from trackdiag.training.state import TrainingState
 from trackdiag.training.task import Task
 from trackdiag.training.upload import catch_up
 from trackdiag.views import tables
+from trackdiag.views.page import write_page
 from trackdiag.watching import checked_signals
 
 _RANKS_AGREE_EVERY = 10  # steps between asking whether any rank was told to stop
@@ -54,6 +58,7 @@ class Job:
         self.optimizer: torch.optim.Optimizer = config.build(cfg, "optimizer", list(self.model.parameters()))
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=cfg.precision == "float16")
+        self._state = TrainingState(model=self.model, optimizer=self.optimizer, scaler=self._scaler, task=self.task)
         self.watch_options: dict[str, Any] = {
             **config.plain(cfg.diagnostics),
             "scaler": self._scaler,
@@ -80,13 +85,7 @@ class Job:
             self._restore(self._checkpoint)
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
-        try:
-            self.model.load_state_dict(checkpoint["model"])
-            self.optimizer.load_state_dict(checkpoint["optimizer"])
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"the checkpoint does not fit the model that the config builds: {error}") from None
-        self._scaler.load_state_dict(checkpoint["scaler"])
-        self.task.load_state_dict(checkpoint["task"])
+        self._state.load_state_dict(checkpoint)
         self.step, self.metrics = checkpoint["step"], checkpoint["metrics"]
         lost = f". Not restored: {self.task.not_restored}" if self.task.not_restored else ""
         say(f"resuming from step {self.step} of {self.cfg.steps}{lost}")
@@ -176,17 +175,13 @@ class Job:
         random_states = ranks.gathered(isolation.random_state())
         if ranks.rank() or self._folder is None:
             return
-        weights_are_finite = all(bool(parameter.isfinite().all()) for parameter in self.model.parameters())
-        if not weights_are_finite or any(bool(buffer.isnan().any()) for buffer in self.model.buffers()):
+        if not self._state.is_finite():
             say(f"the weights at step {self.step} hold NaN or inf, so they are not saved over the good checkpoints")
             return
         file = self._folder / checkpoints.FOLDER / checkpoints.file_name(self.step)
         monitor.mark_checkpoint(file)
         state = {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "scaler": self._scaler.state_dict(),
-            "task": checkpoints.loadable(self.task.state_dict(), "the task's state_dict"),
+            **self._state.state_dict(),
             "monitor": monitor.state_dict(),
             "random": random_states,
             "config": self._stored_config,
@@ -223,20 +218,6 @@ class Job:
             files["report"] = write_page(find_runs([self._folder]), self._folder / "report.html")
             console.print_summary(history, shown, files, brief=multirun.is_multirun())
         return self.metrics.get(self.task.metric, math.nan)
-
-
-def rate_factor(step: int, warmup_steps: int, decay_steps: int | None, final_fraction: float) -> float:
-    """Linear warm-up, then cosine decay to `final_fraction`.
-
-    >>> [round(rate_factor(step, 2, 6, 0.1), 2) for step in (1, 2, 4, 6, 99)]
-    [0.5, 1.0, 0.55, 0.1, 0.1]
-    """
-    if step <= warmup_steps:
-        return step / warmup_steps
-    if decay_steps is None:
-        return 1.0
-    done = min(1.0, (step - warmup_steps) / max(1, decay_steps - warmup_steps))
-    return final_fraction + (1 - final_fraction) * (1 + math.cos(math.pi * done)) / 2
 
 
 def _seed(seed: int) -> None:

@@ -12,8 +12,8 @@ from hydra.errors import ConfigCompositionException, HydraException, MissingConf
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trackdiag import run_file
 from trackdiag.notices import near
+from trackdiag.store import run_file
 from trackdiag.training.schema import GROUPS
 
 

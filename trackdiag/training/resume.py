@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from trackdiag import checkpoints, run_file
+from trackdiag import checkpoints
 from trackdiag.notices import InputError, say
+from trackdiag.store import run_file
 from trackdiag.training import ranks
 
 # Everything else decides what the weights and the optimizer's state mean.

@@ -17,12 +17,12 @@ from trackdiag import checkpoints
 from trackdiag.diagnosis.engine import stored_reports
 from trackdiag.notices import InputError, Notices
 from trackdiag.records import Report
-from trackdiag.sinks.history import History, load
 from trackdiag.sinks.keys import STEP
-from trackdiag.sinks.report import find_runs
-from trackdiag.sinks.wandb import WandbSink
-from trackdiag.sinks.wandb_checkpoints import log_checkpoint
-from trackdiag.sinks.wandb_outbox import outbox_of
+from trackdiag.sinks.wandb.checkpoints import log_checkpoint
+from trackdiag.sinks.wandb.outbox import outbox_of
+from trackdiag.sinks.wandb.sink import WandbSink
+from trackdiag.store.history import History, load
+from trackdiag.store.runs import find_runs
 from trackdiag.training.wandb_run import close_run, open_run
 
 _PATIENCE = 120.0  # seconds in one call to W&B
@@ -30,7 +30,7 @@ _PATIENCE = 120.0  # seconds in one call to W&B
 
 def upload(path: str, project: str | None, entity: str | None) -> None:
     """As a new run, so that rows which the first one did send are not doubled."""
-    runs = [run for run in find_runs([path]) if isinstance(run.record, History)]
+    runs = [run for run in find_runs([path]) if run.record is not None]
     if not runs:
         raise InputError(f"{path} holds no record to upload")
     offline = os.environ.get("WANDB_MODE") == "offline"

@@ -10,7 +10,8 @@ from typing import Any
 import wandb
 
 from trackdiag.notices import InputError, say
-from trackdiag.sinks.wandb_outbox import is_open, outbox_of
+from trackdiag.sinks.wandb.outbox import outbox_of
+from trackdiag.sinks.wandb.private import is_open
 from trackdiag.training.schema import Mode
 
 INIT_SECONDS, FINISH_SECONDS = 20.0, 45.0

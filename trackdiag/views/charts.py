@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from trackdiag.records import TRANSITIONS, FeatureScores, Record, Report, Series, StatsTable, loss_key
+from trackdiag.records import TRANSITIONS, FeatureScores, Report, Series, StatsTable, loss_key
+from trackdiag.store.history import History
 from trackdiag.views import tables
 from trackdiag.views.blocks import grouped
 from trackdiag.views.specs import BASELINE, CHECKPOINT, FINITE, NONFINITE, OWN, ZERO, Chart
@@ -170,7 +171,7 @@ def image(name: str, scores: FeatureScores, step: int) -> Chart | None:
 class RunCharts:
     """Reads only the samples that it draws."""
 
-    def __init__(self, record: Record, name: str) -> None:
+    def __init__(self, record: History, name: str) -> None:
         self.record, self.name = record, name
         steps = record.sample_steps()
         # The dense start and the steps of findings always stay, since that is where runs go wrong.

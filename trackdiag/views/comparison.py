@@ -7,54 +7,19 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from trackdiag import run_file
-from trackdiag.records import Record, Series, loss_key
+from trackdiag.records import loss_key
+from trackdiag.store import run_file
+from trackdiag.store.runs import Run
 from trackdiag.views import charts
 from trackdiag.views.specs import Chart
 
 MOST_LINES = 24
 _KNOWN_METRICS = {"val/accuracy": True, "episode/return": True, "val/loss": False, "eval/loss": False}
-
-
-@dataclass(eq=False)
-class Run:
-    """A run's folder: its record, if it got as far as one, and its `run.json`, if it has one."""
-
-    folder: Path
-    record: Record | None
-    info: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return self.info.get("wandb", {}).get("name") or self.folder.name
-
-    @property
-    def logged(self) -> Mapping[str, Series]:
-        return {} if self.record is None else self.record.logged
-
-    @property
-    def status(self) -> str:
-        loss = loss_key(self.logged)
-        findings = [] if self.record is None else self.record.findings
-        if any(f.rule == "nonfinite" and f.severity == "error" for f in findings) or (
-            loss is not None and not np.isfinite(self.logged[loss].values[-1])
-        ):
-            return "diverged"
-        names = {"failed": "crashed", "running": "running or killed"}
-        status = self.info.get("status", "recorded")
-        return names.get(status, status)
-
-    def final(self, key: str | None) -> float | None:
-        """The last value of `key`, if the run ended well enough for it to count."""
-        counts = key in self.logged and self.status in ("finished", "recorded")
-        value = float(self.logged[str(key)].values[-1]) if counts else math.nan
-        return value if math.isfinite(value) else None
 
 
 @dataclass(eq=False)

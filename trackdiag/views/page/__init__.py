@@ -8,13 +8,19 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
-from trackdiag.records import Finding, Record
+from trackdiag.notices import InputError
+from trackdiag.records import Finding
+from trackdiag.store.atomic import write_atomically
+from trackdiag.store.history import History
+from trackdiag.store.runs import Run
 from trackdiag.views import tables
 from trackdiag.views.charts import RunCharts
-from trackdiag.views.comparison import Comparison, Run
+from trackdiag.views.comparison import Comparison
 from trackdiag.views.page.picker import picker
 from trackdiag.views.specs import Chart
 
@@ -32,6 +38,16 @@ _EVIDENCE = {
     "entropy_collapse": ["policy/entropy"],
     "policy_jump": ["policy/kl", "policy/approx_kl"],
 }
+
+
+def write_page(runs: Sequence[Run], file: Path) -> Path:
+    html = run_page(runs[0]) if len(runs) == 1 else comparison_page(Comparison(runs))
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, lambda stream: stream.write(html.encode()))
+    except OSError as error:
+        raise InputError(f"cannot write the page to {file}: {error.strerror}") from None
+    return file
 
 
 def run_page(run: Run) -> str:
@@ -84,7 +100,7 @@ def comparison_page(comparison: Comparison) -> str:
     return _page(f"{len(comparison.runs)} runs compared", comparison.verdict(), [], [], sections)
 
 
-def _headline(record: Record) -> str:
+def _headline(record: History) -> str:
     if not record.meta.get("rules", True):
         return "The rules were off in this run. `trackdiag check` runs them on its record."
     count = sum(finding.severity != "info" for finding in record.findings)

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trackdiag.notices import Notices
-from trackdiag.records import Finding, Record, Report
-from trackdiag.sinks import wandb_limits
+from trackdiag.records import Finding, Report
+from trackdiag.store.history import History
+from trackdiag.sinks.wandb import limits
 from trackdiag.sinks.keys import Keys
-from trackdiag.sinks.wandb_limits import Thinner
-from trackdiag.sinks.wandb_outbox import Outbox, is_open, outbox_of
+from trackdiag.sinks.wandb.limits import Thinner
+from trackdiag.sinks.wandb.outbox import Outbox, outbox_of
+from trackdiag.sinks.wandb.private import is_open
 from trackdiag.views.tables import brought_up_to_date
 
 
@@ -26,11 +28,11 @@ class WandbSink:
         """`run=None` is whichever run is active. `flush` makes the monitor hand over all that it holds."""
         self._run, self._commit, self._name = run, commit, name
         self._notices, self._flush = notices, flush
-        self.read_record: Callable[[], Record | None] = lambda: None  # charts over time are drawn from it
+        self.read_record: Callable[[], History | None] = lambda: None  # charts over time are drawn from it
         self._outbox: Outbox | None = None
         self._keys = Keys(notices)
-        self._samples: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(wandb_limits.ALL_SAMPLES_UNTIL))
-        self._logs: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(wandb_limits.ALL_LOGS_UNTIL))
+        self._samples: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(limits.ALL_SAMPLES_UNTIL))
+        self._logs: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(limits.ALL_LOGS_UNTIL))
         self._latest = Report(0)
         self._findings: list[Finding] = []
         self._tables_are_of: Report | None = None
@@ -102,7 +104,7 @@ class WandbSink:
         outbox, latest, keys = self._outbox, self._latest, self._keys
         if outbox is None or outbox.closed or self._finished or not (latest.tensors or latest.attributions):
             return
-        from trackdiag.sinks.wandb_media import charts_of, tables_of
+        from trackdiag.sinks.wandb.media import charts_of, tables_of
 
         self._finished = final
         if final:
@@ -154,7 +156,7 @@ def _announce(new: Sequence[Finding], so_far: Sequence[Finding], keys: Keys, run
 
 
 def _findings_table(findings: Sequence[Finding], keys: Keys) -> dict[str, Any]:
-    from trackdiag.sinks.wandb_media import media_key, table_of
+    from trackdiag.sinks.wandb.media import media_key, table_of
 
     columns = ("step", "severity", "rule", "where", "message", "advice")
     return {media_key(keys, "tables", "findings"): table_of([{c: getattr(f, c) for c in columns} for f in findings])}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trackdiag.notices import InputError
+from trackdiag.notices import InputError, refuse_newer
 
 FILE_NAME = "record.sqlite"
 FORMAT_VERSION = 1
@@ -53,11 +53,7 @@ def check(connection: sqlite3.Connection, path: Path) -> None:
     application, version = (connection.execute(f"PRAGMA {p}").fetchone()[0] for p in ("application_id", "user_version"))
     if application != APPLICATION_ID:
         raise InputError(f"{path} is not a trackdiag record")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has record format version {version}, and this trackdiag reads up to version {FORMAT_VERSION}. "
-            "Upgrade trackdiag to open it"
-        )
+    refuse_newer(path, "record", version, FORMAT_VERSION)
 
 
 def pack_counts(counts: np.ndarray, bins: np.ndarray) -> list[bytes | None]:

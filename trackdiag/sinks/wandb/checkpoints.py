@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trackdiag import checkpoints
-from trackdiag.sinks.wandb_outbox import is_open, outbox_of
+from trackdiag.sinks.wandb.outbox import outbox_of
+from trackdiag.sinks.wandb.private import is_open
 
 
 def log_checkpoint(run: Any, file: Path) -> None:

@@ -1,21 +1,57 @@
-"""Find the runs in some folders, and write their page."""
+"""A stored run, and finding the runs in some folders."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from trackdiag import run_file
-from trackdiag.atomic import write_atomically
 from trackdiag.notices import InputError
-from trackdiag.sinks.history import load
-from trackdiag.sinks.record_format import FILE_NAME
-from trackdiag.views.comparison import Comparison, Run
-from trackdiag.views.page import comparison_page, run_page
+from trackdiag.records import Series, loss_key
+from trackdiag.store import run_file
+from trackdiag.store.history import History, load
+from trackdiag.store.record_format import FILE_NAME
 
 MOST_RUNS = 500
 _DEEPEST = 4
+
+
+@dataclass(eq=False)
+class Run:
+    """A run's folder: its record, if it got as far as one, and its `run.json`, if it has one."""
+
+    folder: Path
+    record: History | None
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.info.get("wandb", {}).get("name") or self.folder.name
+
+    @property
+    def logged(self) -> Mapping[str, Series]:
+        return {} if self.record is None else self.record.logged
+
+    @property
+    def status(self) -> str:
+        loss = loss_key(self.logged)
+        findings = [] if self.record is None else self.record.findings
+        if any(f.rule == "nonfinite" and f.severity == "error" for f in findings) or (
+            loss is not None and not math.isfinite(self.logged[loss].values[-1])
+        ):
+            return "diverged"
+        names = {"failed": "crashed", "running": "running or killed"}
+        status = self.info.get("status", "recorded")
+        return names.get(status, status)
+
+    def final(self, key: str | None) -> float | None:
+        """The last value of `key`, if the run ended well enough for it to count."""
+        counts = key in self.logged and self.status in ("finished", "recorded")
+        value = float(self.logged[str(key)].values[-1]) if counts else math.nan
+        return value if math.isfinite(value) else None
 
 
 def _run_folders(folder: Path, depth: int = 0) -> Iterator[Path]:
@@ -51,13 +87,3 @@ def _read(place: Path, alone: bool) -> Run:
         if alone:
             raise
         return Run(place.absolute(), None, {"status": "unreadable", "error": str(error)})
-
-
-def write_page(runs: Sequence[Run], file: Path) -> Path:
-    html = run_page(runs[0]) if len(runs) == 1 else comparison_page(Comparison(runs))
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, lambda stream: stream.write(html.encode()))
-    except OSError as error:
-        raise InputError(f"cannot write the page to {file}: {error.strerror}") from None
-    return file

@@ -21,7 +21,7 @@ def build_workspace(path: str, metric: str) -> str:
     workspaces = require("wandb_workspaces.workspaces", "dashboard")
     import wandb
 
-    from trackdiag.sinks.wandb_media import register
+    from trackdiag.sinks.wandb.media import register
 
     if not wandb.login(prompt=False, verify=False):
         raise InputError("a workspace needs a W&B login: run `wandb login`. `trackdiag report` needs none")

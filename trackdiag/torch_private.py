@@ -80,6 +80,16 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_base", None)
 
 
+def uncompiled(function: Any) -> Any:
+    """The module that `torch.compile` wrapped, or else `function` itself."""
+    return getattr(function, "_orig_mod", function)
+
+
+def compiler_is_loaded() -> bool:
+    """Asking the compiler anything would import it, which takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
 def anything_compiled() -> bool:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo is not None and getattr(dynamo, "counters", {}).get("stats", {}).get("unique_graphs", 0) > 0

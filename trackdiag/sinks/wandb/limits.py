@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import time
+from typing import Any
+
+import numpy as np
 
 ROWS_A_MINUTE, VALUES_A_MINUTE = 1000, 100_000
 # Thinning from these on keeps a key under 10,000 histograms and 100,000 scalars for about a million steps.
@@ -23,6 +26,19 @@ class Thinner:
     def passes(self) -> bool:
         self._seen += 1
         return self._seen % (1 << (self._seen // self._whole).bit_length()) == 0
+
+
+def thin(waiting: dict[int, Any], most: int) -> None:
+    """Keep at most `most` of the steps, evenly spaced, with the first and the last.
+
+    >>> thin(waiting := dict.fromkeys([0, 1, 2, 3, 50, 100]), 3)
+    >>> list(waiting)
+    [0, 50, 100]
+    """
+    steps = np.array(sorted(waiting))
+    marks = np.linspace(steps[0], steps[-1], most)
+    for step in set(steps.tolist()) - set(steps[np.searchsorted(steps, marks).clip(max=len(steps) - 1)].tolist()):
+        del waiting[step]
 
 
 class Allowance:

@@ -20,7 +20,8 @@ import numpy as np
 from trackdiag.notices import Notices
 from trackdiag.records import TRANSITIONS
 from trackdiag.sinks.keys import STEP
-from trackdiag.sinks.wandb_limits import Allowance
+from trackdiag.sinks.wandb.limits import Allowance, thin
+from trackdiag.sinks.wandb.private import intercept
 
 Row = Callable[[], dict[str, Any]]  # built only when it leaves, so a thinned one costs nothing
 
@@ -32,10 +33,6 @@ GIVE_UP_AFTER = 10.0
 
 _outboxes: dict[int, Outbox] = {}
 _registry_lock = threading.Lock()
-
-
-def is_open(run: Any) -> bool:
-    return not getattr(run, "disabled", False) and not getattr(run, "_is_finished", False)
 
 
 def outbox_of(run: Any) -> Outbox:
@@ -68,36 +65,17 @@ class Outbox:
         self._defined: set[str] = set()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._work, name="trackdiag-wandb", daemon=True)
-        self._wrapped = self._wrap_run()
+        self._let_go = intercept(run, self._was_logged, self._finish)
         self._thread.start()
         atexit.register(self._finish)  # later than W&B's own, so it runs first
 
-    def _wrap_run(self) -> list[str]:
-        # The private names are the ones that `wandb.log`, `run.log`, `finish` and `with run:` all pass through.
-        run = self.run
-        log_name, finish_name = (f"_{name}" if hasattr(run, f"_{name}") else name for name in ("log", "finish"))
-        log, finish = getattr(run, log_name), getattr(run, finish_name)
-
-        def log_and_notice(data: Any, *args: Any, **kwargs: Any) -> Any:
-            result = log(data, *args, **kwargs)
-            if threading.current_thread() is not self._thread and os.getpid() == self._pid:
-                with self._changed:
-                    self._user_keys.update(data or ("",))
-                    self._row_may_be_new = True
-                    if self._samples or self._logged:
-                        self._changed.notify_all()
-            return result
-
-        def send_and_finish(*args: Any, **kwargs: Any) -> Any:
-            try:
-                self._finish()
-            finally:
-                result = finish(*args, **kwargs)
-            return result
-
-        setattr(run, log_name, log_and_notice)
-        setattr(run, finish_name, send_and_finish)
-        return [log_name, finish_name]
+    def _was_logged(self, data: Any) -> None:
+        if threading.current_thread() is not self._thread and os.getpid() == self._pid:
+            with self._changed:
+                self._user_keys.update(data or ("",))
+                self._row_may_be_new = True
+                if self._samples or self._logged:
+                    self._changed.notify_all()
 
     def put_sample(self, step: int, row: Row, tensors: int = 0) -> None:
         limit = max(8, min(MOST_SAMPLES, MOST_TENSORS // max(1, tensors)))
@@ -132,10 +110,7 @@ class Outbox:
             self._changed.wait(0.1)
         if len(waiting) <= limit:
             return
-        steps = np.array(sorted(waiting))
-        marks = np.linspace(steps[0], steps[-1], limit // 2)
-        for step in set(steps.tolist()) - set(steps[np.searchsorted(steps, marks).clip(max=len(steps) - 1)].tolist()):
-            del waiting[step]
+        thin(waiting, limit // 2)
         cause = (
             "W&B is not answering, or takes fewer rows a minute than there are"
             if self.live
@@ -266,8 +241,7 @@ class Outbox:
             self._samples, self._logged, self.before_finish = {}, {}, []
             self._jobs.clear()
             self._changed.notify_all()
-        for name in self._wrapped:
-            vars(self.run).pop(name, None)
+        self._let_go()
         atexit.unregister(self._finish)
         with _registry_lock:
             _outboxes.pop(id(self.run), None)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trackdiag.atomic import write_atomically
-from trackdiag.notices import InputError
+from trackdiag.notices import InputError, refuse_newer
+from trackdiag.store.atomic import write_atomically
 
 FILE_NAME = "run.json"
 FORMAT_VERSION = 1
@@ -24,11 +24,7 @@ def read(folder: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read as a trackdiag run file ({error})") from None
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has run format version {version}, and this trackdiag reads up to version {FORMAT_VERSION}. "
-            "Upgrade trackdiag to open it"
-        )
+    refuse_newer(path, "run", version, FORMAT_VERSION)
     return content
 
 

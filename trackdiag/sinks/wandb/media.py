@@ -12,7 +12,8 @@ from typing import Any
 import PIL.Image
 import wandb
 
-from trackdiag.records import Record, Report
+from trackdiag.records import Report
+from trackdiag.store.history import History
 from trackdiag.sinks.keys import Keys
 from trackdiag.views import specs, tables
 from trackdiag.views.charts import RunCharts
@@ -109,7 +110,7 @@ def media_of(charts: list[specs.Chart], keys: Keys, run: Any, pictures: bool) ->
     return media
 
 
-def charts_of(record: Record, keys: Keys, run: Any, pictures: bool) -> dict[str, Any]:
+def charts_of(record: History, keys: Keys, run: Any, pictures: bool) -> dict[str, Any]:
     """The page's charts. Of the curves only the first, with checkpoints marked: W&B draws scalars itself."""
     view = RunCharts(record, run.name or run.id)
     tensor = view.largest_tensor()

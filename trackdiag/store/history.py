@@ -20,8 +20,8 @@ import numpy as np
 
 from trackdiag.notices import InputError, near
 from trackdiag.records import BINS, SIGNALS, STATISTICS, FeatureScores, Finding, Report, Series, StatsTable
-from trackdiag.sinks import record_format
-from trackdiag.sinks.record_format import FILE_NAME, unpack_counts, unpack_floats
+from trackdiag.store import record_format
+from trackdiag.store.record_format import FILE_NAME, unpack_counts, unpack_floats
 
 
 def load(dir: str | os.PathLike[str]) -> History:

@@ -1,0 +1,42 @@
+"""A run's folder: making a new one, and keeping other live runs out of it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from pathlib import Path
+
+import filelock
+
+from trackdiag.notices import InputError
+
+DEFAULT_FOLDER = Path("trackdiag-runs")
+
+
+def new_folder() -> Path:
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    for attempt in itertools.count(1):
+        folder = DEFAULT_FOLDER.absolute() / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except OSError as error:
+            if isinstance(error, FileExistsError) and folder.exists():
+                continue
+            raise InputError(f"cannot write to {folder.parent}: {error.strerror}. Pass another dir=") from None
+        break
+    return folder
+
+
+def claim(folder: Path, lock_name: str) -> filelock.BaseFileLock:
+    """Make `folder` and lock it, so that two live runs cannot write to it. The lock dies with its process."""
+    lock = filelock.FileLock(folder / lock_name, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(NotImplementedError):  # a file system without locks is no reason to refuse a run
+            lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another live run is writing to {folder}. Close it, or choose another folder") from None
+    except OSError as error:
+        raise InputError(f"cannot write to the folder {folder}: {error.strerror or error}") from None
+    return lock

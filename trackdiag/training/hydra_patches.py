@@ -1,0 +1,29 @@
+"""What must be changed in Hydra 1.3 while a job runs. All of it is put back afterwards."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from hydra.plugins.config_source import ConfigSource
+
+
+@contextlib.contextmanager
+def as_command_line(arguments: list[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [sys.argv[0], *arguments]
+        if "HYDRA_FULL_ERROR" not in os.environ:  # so that errors reach us, and are not printed first
+            undo.callback(os.environ.pop, "HYDRA_FULL_ERROR")
+            os.environ["HYDRA_FULL_ERROR"] = "1"
+        # Notepad's byte order mark would hide a file's `# @package` line, and its values would land elsewhere.
+        read_header = vars(ConfigSource)["_get_header_dict"]
+        undo.callback(setattr, ConfigSource, "_get_header_dict", read_header)
+        ConfigSource._get_header_dict = staticmethod(lambda text: read_header(text.lstrip("\ufeff")))  # type: ignore[method-assign, assignment]
+        if hasattr(argparse.ArgumentParser, "_check_help"):  # Python 3.14 refuses Hydra 1.3's lazy help text
+            undo.callback(setattr, argparse.ArgumentParser, "_check_help", argparse.ArgumentParser._check_help)
+            argparse.ArgumentParser._check_help = lambda *_: None
+        yield

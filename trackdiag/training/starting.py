@@ -1,0 +1,60 @@
+"""Which config a command line starts from: `config.yaml` in a new folder, or the one stored in a resumed run's."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from trackdiag.notices import InputError
+from trackdiag.store import run_file
+from trackdiag.training import config, multirun, overrides, ranks, resume, schema
+
+_RESUMED = "trackdiag_resumed"
+
+
+def config_and_overrides(arguments: list[str], conf: Path) -> tuple[str, list[str]]:
+    """With `resume=FOLDER`, the config stored there takes the place of `config.yaml`."""
+    given = [overrides.value_of(text) for text in arguments if text.startswith("resume=")]
+    if not given or given[-1] is None:
+        _refuse_a_used_folder(arguments)
+        return "config", arguments
+    folder = Path(given[-1]).expanduser().absolute()
+    stored = resume.stored_config(folder)
+    if {"-m", "--multirun"} & set(arguments):
+        raise InputError("resume goes on with one run, so it cannot be used with --multirun")
+    kept = []
+    for text in arguments:
+        key, _, value = text.partition("=")
+        if key == "sweep":
+            raise InputError("resume goes on with one run, so it cannot be used with sweep=")
+        if key in schema.GROUPS:  # the first command again, with resume= added, is fine
+            chosen = run_file.read(folder).get("choices", {}).get(key)
+            if value != chosen:
+                raise InputError(f"{text} does not fit the run in {folder}, which has {key}={chosen}")
+        elif key not in ("resume", "hydra.run.dir"):
+            kept.append(f"+{text}" if re.match(r"\+[^+]", text) else text)
+    # Settings that are newer than the stored run keep their defaults.
+    defaults = {
+        k: v for k, v in config.plain(OmegaConf.load(conf / "config.yaml")).items() if k not in ("defaults", "hydra")
+    }
+    node = OmegaConf.merge(
+        {"defaults": [schema.NAME, "_self_", {"override hydra/job_logging": "stdout"}]},
+        defaults,
+        stored,
+        {"resume": str(folder), "hydra": {"run": {"dir": str(folder)}, "output_subdir": None}},
+    )
+    ConfigStore.instance().store(name=_RESUMED, node=node)
+    return _RESUMED, kept
+
+
+def _refuse_a_used_folder(arguments: list[str]) -> None:
+    """Before Hydra writes its own files over the earlier run's."""
+    for key, file in (("hydra.run.dir=", run_file.FILE_NAME), ("hydra.sweep.dir=", multirun.SWEEP_FILE)):
+        for folder in (overrides.value_of(text) for text in arguments if text.startswith(key)):
+            if folder and not ranks.rank() and os.path.exists(os.path.join(folder, file)):
+                go_on = f"Go on with it by resume={folder}, or choose" if file == run_file.FILE_NAME else "Choose"
+                raise InputError(f"{folder} already holds a run. {go_on} a new folder")
