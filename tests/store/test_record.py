@@ -2,12 +2,19 @@ import contextlib
 import dataclasses
 import pickle
 import sqlite3
+import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.toy import mlp, python, train
-from trackdiag import InputError, TrackdiagWarning, load, watch
+from trackdiag import InputError, Report, TrackdiagWarning, load, watch
+from trackdiag.cli import main
+from trackdiag.sinks.record import RecordSink
+from trackdiag.store import database
 
 
 class Keep:
@@ -46,10 +53,34 @@ def test_another_process_reads_a_live_record_without_torch():
     assert load("live").steps == (1, 2, 4)
 
 
+@given(st.lists(st.dictionaries(st.sampled_from("abcdef"), st.floats()), max_size=12), st.integers(1, 7))
+def test_logged_values_read_the_same_in_pages_of_any_size(rows, size):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "PAGE_ROWS", size)
+        with contextlib.closing(RecordSink(Path(folder))) as sink:
+            for step, row in enumerate(rows):
+                sink.log(Report(step, row, sampled=False))
+        logged, rows = load(folder).logged, [{key: value + 0.0 for key, value in row.items()} for row in rows]
+        np.testing.assert_equal(dict(logged.by_step()), {step: row for step, row in enumerate(rows) if row})
+        assert set(logged) == set().union(*rows)
+        for key, series in logged.items():
+            points = [(step, row[key]) for step, row in enumerate(rows) if key in row]
+            np.testing.assert_array_equal(np.column_stack([series.steps, series.values]), points)
+            np.testing.assert_equal(logged.last(key), points[-1])
+
+
+def test_damage_deep_in_a_record_gets_a_message(capsys):
+    record("run", steps=60, every=1)
+    with open("run/record.sqlite", "r+b") as file:
+        file.seek(20 * 4096)
+        file.write(b"\xff" * 8 * 4096)
+    assert main(["report", "run"]) == 2 and "record.sqlite is damaged" in capsys.readouterr().err
+
+
 def test_plain_sql_reads_it():
     record("run")
-    with contextlib.closing(sqlite3.connect("run/record.sqlite")) as database:
-        rows = database.execute(
+    with contextlib.closing(sqlite3.connect("run/record.sqlite")) as connection:
+        rows = connection.execute(
             "SELECT norm FROM tensor_stats WHERE signal = 'grad' AND name = '0.weight' ORDER BY step"
         )
         assert [norm for (norm,) in rows] == [r.tensors["grad"]["0.weight"].norm for r in load("run").reports]
@@ -71,8 +102,8 @@ def test_two_live_watches_cannot_share_a_folder():
 
 def test_files_that_cannot_be_read_are_refused_by_name():
     record("newer")
-    with contextlib.closing(sqlite3.connect("newer/record.sqlite")) as database:
-        database.execute("PRAGMA user_version = 99")
+    with contextlib.closing(sqlite3.connect("newer/record.sqlite")) as connection:
+        connection.execute("PRAGMA user_version = 99")
     Path("junk").mkdir()
     Path("junk/record.sqlite").write_text("not a database, though long enough to have a header" * 9)
     cases = {"newer": "format version 99", "junk": "damaged", "absent": "does not exist", ".": "runs below it"}

@@ -54,11 +54,15 @@ def test_a_thinned_curve_keeps_its_spike_and_its_nan():
     assert len(kept) <= charts.MOST_POINTS + 2 and {12_345, 77_777, 99_999} <= set(kept.tolist())
 
 
+class LastValues(dict):
+    last = dict.get
+
+
 class Scored:
     findings, steps = (), ()
 
     def __init__(self, score):
-        self.logged = {"val/accuracy": Series(np.array([1]), np.array([score]))}
+        self.logged = LastValues({"val/accuracy": (1, score)})
 
 
 def compare(scores):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import heapq
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from trackdiag.diagnosis import activations, gradients, logged, updates
 from trackdiag.diagnosis.trace import FIRST_REPORTS, FIRST_VALUES, LAST_REPORTS, LAST_VALUES, Trace
 from trackdiag.notices import InputError, near
 from trackdiag.records import Finding, Report
-from trackdiag.store.history import History
+from trackdiag.store.history import History, stored_reports
 
 
 @runtime_checkable
@@ -118,9 +116,9 @@ class Diagnosis:
         for step in dict.fromkeys([*steps[:FIRST_REPORTS], *steps[-LAST_REPORTS:]]):
             self._trace.add(record.report(step, histograms=False))
         for key, series in record.logged.items():
-            points = list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
-            for step, value in points[:FIRST_VALUES] + points[FIRST_VALUES:][-LAST_VALUES:]:
-                self._trace.logged.add(step, {key: value})
+            count = len(series.steps)
+            for i in (*range(min(count, FIRST_VALUES)), *range(max(FIRST_VALUES, count - LAST_VALUES), count)):
+                self._trace.logged.add(int(series.steps[i]), {key: float(series.values[i])})
 
     def _look(self) -> tuple[Finding, ...]:
         self._unseen_logs, known = 0, len(self.findings)
@@ -153,21 +151,3 @@ def diagnose(history: History, rules: Any = True) -> list[Finding]:
         diagnosis.observe(report)
     diagnosis.finish()
     return diagnosis.findings
-
-
-def stored_reports(history: History, steps: Iterable[int], histograms: bool) -> Iterator[Report]:
-    """The reports of `steps`, and all logged values, as the sinks got them."""
-
-    def samples() -> Iterator[Report]:
-        for report in (history.report(step, histograms) for step in steps):
-            measured = {key: value for key, value in report.scalars.items() if key not in history.logged}
-            yield dataclasses.replace(report, scalars=measured)
-
-    def logged_values() -> Iterator[Report]:
-        points = (
-            zip(map(int, s.steps), itertools.repeat(key), map(float, s.values)) for key, s in history.logged.items()
-        )
-        for step, own in itertools.groupby(heapq.merge(*points), key=lambda point: point[0]):
-            yield Report(step, {key: value for _, key, value in own}, sampled=False)
-
-    return heapq.merge(samples(), logged_values(), key=lambda report: report.step)

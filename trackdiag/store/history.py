@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import heapq
 import itertools
 import json
-import math
 import os
-import shutil
-import sqlite3
-import tempfile
-import threading
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -20,7 +16,8 @@ import numpy as np
 
 from trackdiag.notices import InputError, near
 from trackdiag.records import BINS, SIGNALS, STATISTICS, FeatureScores, Finding, Report, Series, StatsTable
-from trackdiag.store import record_format
+from trackdiag.store.database import Database, number
+from trackdiag.store.logged import LoggedValues
 from trackdiag.store.record_format import FILE_NAME, unpack_counts, unpack_floats
 
 
@@ -35,30 +32,7 @@ def load(dir: str | os.PathLike[str]) -> History:
         path /= FILE_NAME
     elif not path.exists():
         raise InputError(f"{path} does not exist")
-    try:
-        return History(path)
-    except sqlite3.DatabaseError as error:
-        raise InputError(f"{path} is damaged, or is not a trackdiag record: {error}") from None
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    # Writable if possible, since the first reader after a kill must roll back the half-written sample.
-    connection = sqlite3.connect(path, timeout=60, check_same_thread=False)
-    try:
-        record_format.check(connection, path)
-    except sqlite3.OperationalError:
-        connection.close()
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the folder is read-only
-            for file in path.parent.glob(f"{path.name}*"):
-                shutil.copyfile(file, Path(scratch, file.name))
-            connection = sqlite3.connect(Path(scratch, path.name), check_same_thread=False)
-            record_format.check(connection, path)
-    connection.execute("PRAGMA query_only = ON")
-    return connection
-
-
-def _number(value: float | None) -> float:
-    return math.nan if value is None else value  # SQLite stores NaN as NULL
+    return History(path)
 
 
 class History:
@@ -66,10 +40,8 @@ class History:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._connection = _connect(path)
-        weakref.finalize(self, self._connection.close)
-        self._lock = threading.Lock()
-        self._names: dict[int, tuple[str, str]] = {}
+        self._database = Database(path)
+        self._query, self._name = self._database.query, self._database.name
         self._features: dict[int, tuple[str, ...]] = {}
         self.steps: tuple[int, ...] = tuple(step for (step,) in self._query("SELECT step FROM reports ORDER BY step"))
         self.meta: dict[str, Any] = {key: json.loads(value) for key, value in self._query("SELECT * FROM meta")}
@@ -86,16 +58,16 @@ class History:
         return _Reports(self)
 
     @functools.cached_property
-    def logged(self) -> Mapping[str, Series]:
-        """What was given to `Monitor.log`, by key."""
-        ids = [id_ for (id_,) in self._query("SELECT DISTINCT name FROM logged ORDER BY name")]
-        return {self._name(id_)[1]: self._series("logged", id_) for id_ in ids}
+    def logged(self) -> LoggedValues:
+        """What was given to `Monitor.log`: a `Series` for each key."""
+        return LoggedValues(self._database)
 
     def series(self, key: str) -> Series:
         """One scalar through training, by its key in the glossary or as `<signal>_<statistic>/<name>`."""
+        if key in self.logged:
+            return self.logged[key]
         for (id_,) in self._query("SELECT id FROM names WHERE kind = 'scalar' AND name = ?", key):
-            logged = self._series("logged", id_)
-            return logged if len(logged.steps) else self._series("scalars", id_)
+            return self._database.series("scalars", id_)
         section, _, name = key.partition("/")
         signal, _, statistic = section.rpartition("_")
         if section == "update_ratio":
@@ -107,7 +79,7 @@ class History:
             return Series(mean.steps, np.hypot(mean.values, std.values))
         if signal in SIGNALS and statistic in STATISTICS:
             for (id_,) in self._query("SELECT id FROM names WHERE kind = ? AND name = ?", signal, name):
-                return self._series("stats", id_, statistic)
+                return self._database.series("stats", id_, statistic)
         known = [name for (name,) in self._query("SELECT name FROM names WHERE kind = 'scalar'")]
         raise KeyError(f"the record has no {key!r}. The nearest keys are: {near(key, known)}")
 
@@ -123,27 +95,13 @@ class History:
         sql = "SELECT step FROM reports AS r WHERE EXISTS (SELECT 1 FROM stats WHERE step = r.step) ORDER BY step"
         return [step for (step,) in self._query(sql)]
 
-    def _series(self, table: str, id_: int, column: str = "value") -> Series:
-        rows = self._query(f"SELECT step, {column} FROM {table} WHERE name = ? ORDER BY step", id_)
-        columns = np.array(rows, dtype=np.float64).reshape(-1, 2)
-        return Series(columns[:, 0].astype(np.int64), columns[:, 1])
-
-    def _query(self, sql: str, *arguments: Any) -> list[Any]:
-        with self._lock:  # fetched whole, since an open cursor would block a live run's next write
-            return self._connection.execute(sql, arguments).fetchall()
-
-    def _name(self, id_: int) -> tuple[str, str]:
-        if id_ not in self._names:
-            self._names = {i: (kind, name) for i, kind, name in self._query("SELECT * FROM names")}
-        return self._names[id_]
-
     def report(self, step: int, histograms: bool = True) -> Report:
         """The report of one of `steps`. Without histograms it is read in half the time."""
         notes: dict[str, dict[str, str]] = {"withheld": {}, "estimated": {}}
         for kind, subject, text in self._query("SELECT kind, subject, text FROM notes WHERE step = ?", step):
             notes[kind][subject] = text
         scalars = {
-            self._name(id_)[1]: _number(value)
+            self._name(id_)[1]: number(value)
             for table in ("logged", "scalars")
             for id_, value in self._query(f"SELECT name, value FROM {table} WHERE step = ?", step)
         }
@@ -164,9 +122,7 @@ class History:
                     if row[12]:
                         counts[index, : row[12]] = unpack_counts(row[13], row[12])
                 numbers[:, 10] *= histograms
-                tables[signal] = StatsTable(
-                    [self._names[r[1]][1] for r in rows], numbers[:, :8], numbers[:, 8:], counts
-                )
+                tables[signal] = StatsTable([self._name(r[1])[1] for r in rows], numbers[:, :8], numbers[:, 8:], counts)
         return tables
 
     def attributions(self, step: int) -> dict[str, FeatureScores]:
@@ -210,3 +166,15 @@ class _Reports(Sequence[Report]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} reports>"
+
+
+def stored_reports(history: History, steps: Iterable[int], histograms: bool) -> Iterator[Report]:
+    """The reports of `steps`, and all logged values, as the sinks got them."""
+
+    def samples() -> Iterator[Report]:
+        for report in (history.report(step, histograms) for step in steps):
+            measured = {key: value for key, value in report.scalars.items() if key not in history.logged}
+            yield dataclasses.replace(report, scalars=measured)
+
+    logged = (Report(step, values, sampled=False) for step, values in history.logged.by_step())
+    return heapq.merge(samples(), logged, key=lambda report: report.step)

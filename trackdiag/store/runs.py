@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,12 +36,17 @@ class Run:
     def logged(self) -> Mapping[str, Series]:
         return {} if self.record is None else self.record.logged
 
+    @functools.cached_property
+    def last(self) -> dict[str, tuple[int, float]]:
+        """Each logged key's last (step, value)."""
+        return {} if self.record is None else {key: self.record.logged.last(key) for key in self.record.logged}
+
     @property
     def status(self) -> str:
         loss = loss_key(self.logged)
         findings = [] if self.record is None else self.record.findings
         if any(f.rule == "nonfinite" and f.severity == "error" for f in findings) or (
-            loss is not None and not math.isfinite(self.logged[loss].values[-1])
+            loss is not None and not math.isfinite(self.last[loss][1])
         ):
             return "diverged"
         names = {"failed": "crashed", "running": "running or killed"}
@@ -50,7 +56,7 @@ class Run:
     def final(self, key: str | None) -> float | None:
         """The last value of `key`, if the run ended well enough for it to count."""
         counts = key in self.logged and self.status in ("finished", "recorded")
-        value = float(self.logged[str(key)].values[-1]) if counts else math.nan
+        value = self.last[str(key)][1] if counts else math.nan
         return value if math.isfinite(value) else None
 
 

@@ -14,14 +14,13 @@ from typing import Any
 import wandb
 
 from trackdiag import checkpoints
-from trackdiag.diagnosis.engine import stored_reports
 from trackdiag.notices import InputError, Notices
 from trackdiag.records import Report
 from trackdiag.sinks.keys import STEP
 from trackdiag.sinks.wandb.checkpoints import log_checkpoint
 from trackdiag.sinks.wandb.outbox import outbox_of
 from trackdiag.sinks.wandb.sink import WandbSink
-from trackdiag.store.history import History, load
+from trackdiag.store.history import History, load, stored_reports
 from trackdiag.store.runs import find_runs
 from trackdiag.training.wandb_run import close_run, open_run
 

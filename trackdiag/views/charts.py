@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -175,7 +175,7 @@ class RunCharts:
         self.record, self.name = record, name
         steps = record.sample_steps()
         # The dense start and the steps of findings always stay, since that is where runs go wrong.
-        kept = {*steps[:8], *[step for step in steps if step in {f.step for f in record.findings}][:8]}
+        kept = {*steps[:8], *sorted({finding.step for finding in record.findings}.intersection(steps))[:8]}
         self.steps = sorted(kept | set(tables.thinned(steps, MOST_COLUMNS - len(kept))))
 
     @functools.cached_property
@@ -235,7 +235,7 @@ class RunCharts:
             ]
         return [chart for chart in charts if chart is not None and chart.rows]
 
-    def curves(self, policy: bool) -> list[Chart]:
+    def curves(self, policy: bool) -> Iterator[Chart]:
         """The policy's scalars, or all the others."""
         logged = self.record.logged
         keys = [key for key in logged if key.startswith("policy/") == policy and key != TRANSITIONS]
@@ -243,7 +243,7 @@ class RunCharts:
         measured = (
             [] if policy else [key for key in _MODEL_SCALARS if any(key in r.scalars for r in self.reports.values())]
         )
-        return [self.curve(key) for key in [*keys[:MOST_CURVES], *measured]]
+        return map(self.curve, [*keys[:MOST_CURVES], *measured])
 
     def curve(self, key: str) -> Chart:
         series, marks = outline(self.record.series(key)), np.array(tables.thinned(list(self.record.checkpoints), 30))

@@ -110,7 +110,7 @@ class Comparison:
                 "seed": run.info.get("config", {}).get("seed"),
                 "status": run.status,
                 "steps": max(
-                    [*(run.record.steps if run.record else ()), *(int(s.steps[-1]) for s in run.logged.values())],
+                    [*(run.record.steps if run.record else ()), *(step for step, _ in run.last.values())],
                     default=0,
                 ),
                 self.metric or "metric": run.final(self.metric),

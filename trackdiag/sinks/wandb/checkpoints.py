@@ -15,11 +15,12 @@ def log_checkpoint(run: Any, file: Path) -> None:
     """Queue `file` and its summary, under the aliases `step-N`, `latest` and, while it is that, `best`."""
     if not is_open(run):
         return
-    summary, aliases = checkpoints.summary_of(file), checkpoints.aliases_of(file)
 
     def send(run: Any) -> None:
         import wandb
 
+        # Read only now, so that the checkpoints which wait out an outage hold no memory.
+        summary, aliases = checkpoints.summary_of(file), checkpoints.aliases_of(file)
         diagnostics = {key: value for key, value in summary.get("diagnostics", {}).items() if key != "layers"}
         name = f"model-{re.sub(r'[^A-Za-z0-9_.-]', '_', run.id)}"
         artifact = wandb.Artifact(name, type="model", metadata={**summary, "diagnostics": diagnostics})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import queue
 import re
 import threading
@@ -116,7 +117,7 @@ def charts_of(record: History, keys: Keys, run: Any, pictures: bool) -> dict[str
     tensor = view.largest_tensor()
     charts = [
         *view.layers(),
-        *view.curves(policy=False)[:1],
+        *itertools.islice(view.curves(policy=False), 1),
         *(view.tensor(*tensor) if tensor else ()),
         *view.attributions(),
     ]

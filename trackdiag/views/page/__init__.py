@@ -64,13 +64,13 @@ def run_page(run: Run) -> str:
     facts += [
         ("Model", f"{record.meta.get('model', '')}, {sum(row['parameters'] for row in layers):,} parameters watched"),
         ("Samples", f"{len(record.sample_steps()):,}, the last at step {last.step:,}"),
-        *((key, series.values[-1].item()) for key, series in list(run.logged.items()) if not key.startswith("policy/")),
+        *((key, value) for key, (_, value) in run.last.items() if not key.startswith("policy/")),
     ][:12]
     facts += [(f"Withheld: {signal}", why) for signal, why in last.withheld.items()]
     facts += [(f"Estimated: {signal}", how) for signal, how in last.estimated.items()]
     charts = {
-        "Training": view.curves(policy=False),
-        "Policy": view.curves(policy=True),
+        "Training": list(view.curves(policy=False)),
+        "Policy": list(view.curves(policy=True)),
         "Layers": view.layers(),
         "Inputs": view.attributions(),
     }

@@ -1,0 +1,47 @@
+"""What was given to `Monitor.log`, read from a record one key or a few steps at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from trackdiag.records import Series
+from trackdiag.store.database import Database, number
+
+_KEPT_SERIES = 4
+
+
+class LoggedValues(Mapping[str, Series]):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        ids = sorted(id_ for (id_,) in database.query("SELECT DISTINCT name FROM logged"))
+        self._ids = {database.name(id_)[1]: id_ for id_ in ids}
+        self._recent: dict[str, Series] = {}
+
+    def __getitem__(self, key: str) -> Series:
+        series = self._recent.pop(key, None) or self._database.series("logged", self._ids[key])
+        self._recent = dict([*self._recent.items(), (key, series)][-_KEPT_SERIES:])
+        return series
+
+    def last(self, key: str) -> tuple[int, float]:
+        """(step, value)"""
+        sql = "SELECT step, value FROM logged WHERE name = ? ORDER BY step DESC LIMIT 1"
+        ((step, value),) = self._database.query(sql, self._ids[key])
+        return step, number(value)
+
+    def by_step(self) -> Iterator[tuple[int, dict[str, float]]]:
+        pages = self._database.pages("SELECT step, name, value FROM logged WHERE 1", ("step", "name"))
+        for step, rows in itertools.groupby(itertools.chain.from_iterable(pages), key=lambda row: row[0]):
+            yield step, {self._database.name(id_)[1]: number(value) for _, id_, value in rows}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._ids
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __repr__(self) -> str:
+        return f"<logged values of {', '.join(map(repr, self))}>"
