@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +13,8 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from trackdiag.notices import InputError
+from trackdiag.training import credentials
 
-_SECRET = re.compile(r"(^|_)(api_?key|secret|password|(access|auth|hf|hub)_token)$", re.IGNORECASE)
 _LEAST = {
     "steps": 1,
     "seed": 0,
@@ -45,18 +44,17 @@ def plain(cfg: Any) -> dict[str, Any]:
 
 def shareable(cfg: Any) -> dict[str, Any]:
     """`plain`, for W&B and the run's files: a secret stays the interpolation that it was, or is left out."""
-    key = os.environ.get("WANDB_API_KEY")
+    values = plain(cfg)
+    hidden = credentials.Secrets(values).hidden(values, OmegaConf.to_container(OmegaConf.structured(cfg)))
+    return _as_json(hidden)
 
-    def clean(name: Any, value: Any, written: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: clean(k, v, written.get(k) if isinstance(written, dict) else None) for k, v in value.items()}
-        if isinstance(value, list):
-            return [clean(name, item, None) for item in value]
-        if isinstance(value, str) and (_SECRET.search(str(name)) or (key and key in value)):
-            return written if isinstance(written, str) and re.fullmatch(r"\$\{[\w.:]+\}", written) else "<secret>"
-        return value if value is None or isinstance(value, str | int | float) else str(value)
 
-    return clean("", plain(cfg), OmegaConf.to_container(OmegaConf.structured(cfg)))
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def check(cfg: DictConfig) -> None:
@@ -69,6 +67,7 @@ def check(cfg: DictConfig) -> None:
             raise InputError(f"{key} must be {least} or more, not {value}")
     if cfg.seed >= 2**32:
         raise InputError(f"seed must be below 2**32, not {cfg.seed}")
+    credentials.refuse_hidden(shareable(cfg))
 
 
 def build(cfg: DictConfig, key: str, *args: Any) -> Any:

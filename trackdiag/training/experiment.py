@@ -17,6 +17,7 @@ from trackdiag.notices import InputError
 from trackdiag.store import run_file
 from trackdiag.store.folders import claim, new_folder
 from trackdiag.training import config, multirun, ranks
+from trackdiag.training.credentials import Secrets
 from trackdiag.training.wandb_run import close_run, open_run
 from trackdiag.watching import recording_to
 
@@ -40,7 +41,7 @@ def experiment(cfg: Any) -> Iterator[Any]:
         with wandb.init(mode="disabled") as run:
             yield run
         return
-    values = config.shareable(cfg)
+    values, known = config.shareable(cfg), Secrets(config.plain(cfg))
     folder = run_folder(values)
     with contextlib.ExitStack() as stack:
         stack.callback(claim(folder, ".run.lock").release)
@@ -65,7 +66,7 @@ def experiment(cfg: Any) -> Iterator[Any]:
             with recording_to(folder):
                 yield run
         except BaseException as error:
-            ending, exit_code = _ending(error)
+            ending, exit_code = _ending(error, known)
             if exit_code == 128 + signal.SIGTERM:
                 run.mark_preempting()
             raise
@@ -75,14 +76,14 @@ def experiment(cfg: Any) -> Iterator[Any]:
             close_run(run, exit_code)
 
 
-def _ending(error: BaseException) -> tuple[dict[str, Any], int]:
+def _ending(error: BaseException, known: Secrets) -> tuple[dict[str, Any], int]:
     if isinstance(error, KeyboardInterrupt):
         return {"status": "interrupted"}, 255  # the code that W&B shows as "killed"
     if isinstance(error, SystemExit) and not error.code:
         return {"status": "finished"}, 0
     if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
         return {"status": "interrupted"}, 128 + signal.SIGTERM
-    return {"status": "failed", "error": f"{type(error).__name__}: {error}"}, 1
+    return {"status": "failed", "error": known.described(error)}, 1
 
 
 def _options(values: dict[str, Any]) -> dict[str, Any]:

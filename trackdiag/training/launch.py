@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trackdiag.notices import InputError, say
 from trackdiag.store import run_file
 from trackdiag.training import config, hydra_patches, multirun, overrides, ranks, starting
+from trackdiag.training.credentials import Secrets
 from trackdiag.training.messages import explained
 from trackdiag.training.sweeps import Compare
 
@@ -35,6 +36,8 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         sys.path.append(os.getcwd())  # for a `_target_` in the user's own files
     try:
         arguments = [text if text.startswith("-") else overrides.tidied(text) for text in arguments]
+        for text in arguments:
+            overrides.refuse_secrets(text)
         config_name, arguments = starting.config_and_overrides(arguments, CONF)
         if ranks.rank():  # rank 0 alone has a folder
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
@@ -61,7 +64,7 @@ def _tidy_on_refusal(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig],
             folder = Path(HydraConfig.get().runtime.output_dir)
             if multirun.is_multirun() and not run_file.read(folder):  # so that the comparison shows what became of it
                 with contextlib.suppress(InputError, OmegaConfBaseException):
-                    failure = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+                    failure = {"status": "failed", "error": Secrets(config.plain(cfg)).described(error)}
                     run_file.update(folder, config=config.shareable(cfg), choices=multirun.choices(), **failure)
             # Hydra makes the folder before the job can look at its config.
             elif (

@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trackdiag.notices import InputError
+from trackdiag.training import credentials
 from trackdiag.training.schema import CHOICES
 
 PATH_KEYS = ("resume", "hydra.run.dir", "hydra.sweep.dir")
@@ -41,6 +42,17 @@ def tidied(override: str) -> str:
         # A glob, a name with spaces or non-ASCII letters. Anything with brackets is left for Hydra to explain.
         return override if set(value) & set("[]{}()") else f"{key}={quoted(value)}"
     return override
+
+
+def refuse_secrets(override: str) -> None:
+    """Before Hydra writes the command line to the run's folder."""
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+    except HydraException:  # Hydra will say why
+        return
+    values = list(parsed.sweep_iterator()) if parsed.is_choice_sweep() else parsed.value()
+    written = {parsed.key_or_group: values}
+    credentials.refuse_hidden(credentials.Secrets().hidden(written, written))
 
 
 def value_of(override: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from trackdiag import checkpoints
 from trackdiag.notices import InputError, say
 from trackdiag.store import run_file
-from trackdiag.training import ranks
+from trackdiag.training import credentials, ranks
 
 # Everything else decides what the weights and the optimizer's state mean.
 _MAY_CHANGE = (
@@ -38,7 +38,8 @@ def _check_fits(folder: Path, wanted: dict[str, Any]) -> None:
         key
         for key in {**stored, **asked}
         if key in stored or key.startswith(("task.", "optimizer."))  # the rest is new in a later release
-        if stored.get(key) != asked.get(key) and key not in _MAY_CHANGE and not key.startswith(_MAY_CHANGE_BELOW)
+        if stored.get(key) not in (asked.get(key), credentials.HIDDEN)
+        if key not in _MAY_CHANGE and not key.startswith(_MAY_CHANGE_BELOW)
     ]
     if changed:
         key = min(changed, key=lambda key: key.startswith("task."))  # the setting, not the copy that the task takes

@@ -1,0 +1,64 @@
+"""Keeps secrets out of what a run stores and sends."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trackdiag.notices import InputError
+
+HIDDEN = "<secret>"
+_NAME = re.compile(r"(^|[._])(api_?key|secret(_key|_access_key)?|password|(access|auth|hf|hub)_token)$", re.IGNORECASE)
+_SHORTEST = 8  # a shorter one could be part of an innocent value
+
+
+def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in a config, with its override name."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, path)
+    elif isinstance(value, str) and value:
+        yield path, value
+
+
+class Secrets:
+    """W&B's key, and those values of a resolved config whose names say that they are secret."""
+
+    def __init__(self, values: Any = None) -> None:
+        named = [text for path, text in _texts(values) if _NAME.search(path)]
+        self._known = [text for text in (*named, os.environ.get("WANDB_API_KEY", "")) if len(text) >= _SHORTEST]
+
+    def scrubbed(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    def described(self, error: BaseException) -> str:
+        return self.scrubbed(f"{type(error).__name__}: {error}")
+
+    def hidden(self, value: Any, written: Any, name: str = "") -> Any:
+        """`value` with each secret put back to the interpolation that was `written` for it, or else hidden."""
+        if isinstance(value, dict):
+            written = written if isinstance(written, dict) else {}
+            return {key: self.hidden(item, written.get(key), str(key)) for key, item in value.items()}
+        if isinstance(value, list):
+            written = written if isinstance(written, list) else [None] * len(value)
+            return [self.hidden(item, own, name) for item, own in zip(value, written, strict=True)]
+        if not (isinstance(value, str) and value and (_NAME.search(name) or self.scrubbed(value) != value)):
+            return value
+        return written if isinstance(written, str) and "${" in written and self.scrubbed(written) == written else HIDDEN
+
+
+def refuse_hidden(shareable: Any) -> None:
+    """A resume could not read a hidden value back, and Hydra stores a config as it was written."""
+    for path, text in _texts(shareable):
+        if text == HIDDEN:
+            raise InputError(
+                f"{path} is a secret, and a run's config and command line are stored and sent to W&B. "
+                f"Put it in an environment variable, and write '{path}=${{oc.env:NAME}}'"
+            )
