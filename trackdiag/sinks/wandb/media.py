@@ -14,8 +14,8 @@ import PIL.Image
 import wandb
 
 from trackdiag.records import Report
-from trackdiag.store.history import History
 from trackdiag.sinks.keys import Keys
+from trackdiag.store.history import History
 from trackdiag.views import specs, tables
 from trackdiag.views.charts import RunCharts
 

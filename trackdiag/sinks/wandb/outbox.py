@@ -15,8 +15,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from trackdiag.notices import Notices
 from trackdiag.records import TRANSITIONS
 from trackdiag.sinks.keys import STEP

@@ -12,12 +12,12 @@ from typing import Any
 
 from trackdiag.notices import Notices
 from trackdiag.records import Finding, Report
-from trackdiag.store.history import History
-from trackdiag.sinks.wandb import limits
 from trackdiag.sinks.keys import Keys
+from trackdiag.sinks.wandb import limits
 from trackdiag.sinks.wandb.limits import Thinner
 from trackdiag.sinks.wandb.outbox import Outbox, outbox_of
 from trackdiag.sinks.wandb.private import is_open
+from trackdiag.store.history import History
 from trackdiag.views.tables import brought_up_to_date
 
 
