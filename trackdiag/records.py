@@ -231,6 +231,15 @@ class FeatureScores(_ComparedByValue):
         return [(self.names[i], float(self.values[i])) for i in np.argsort(-self.values, kind="stable")[:n]]
 
 
+def spoken(layer: str) -> str:
+    """A layer's name in a sentence, where those of an `nn.Sequential` would read as numbers.
+
+    >>> spoken("blocks.0"), spoken("2.1")
+    ('blocks.0', 'layer 2.1')
+    """
+    return f"layer {layer}" if layer.replace(".", "").isdecimal() else layer
+
+
 @dataclass(frozen=True)
 class Finding:
     """Something wrong with training: what, where ("" is the whole model), since when, and what to try."""
@@ -244,7 +253,8 @@ class Finding:
     advice: str = ""
 
     def __str__(self) -> str:
-        title = f"{self.severity} at step {self.step}: {self.rule}" + (f" in {self.where}" if self.where else "")
+        place = f" in {spoken(self.where)}" if self.where else ""
+        title = f"{self.severity} at step {self.step}: {self.rule}{place}"
         return "\n  ".join(filter(None, (title, self.message, self.advice and f"Try: {self.advice}")))
 
 

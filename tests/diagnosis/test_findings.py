@@ -156,6 +156,20 @@ def test_the_job_stops_at_an_error_and_keeps_the_last_good_checkpoint(capsys):
     assert load("run").series("train/loss").steps[-1] <= 15
 
 
+def test_a_warning_holds_back_an_error_only_for_a_while():
+    model, x = mlp(), torch.randn(8, 6)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with watch(model, dir="record", strict=True) as monitor:
+        for step in range(1, 301):  # with no zero_grad, and a loss that blows up from step 90
+            loss = model(x).square().mean() * (1 if step < 90 else 1e3)
+            loss.backward()
+            optimizer.step()
+            monitor.log({"loss": loss})
+    warning, error = monitor.findings
+    assert (warning.rule, error.rule, error.step) == ("stale_gradients", "exploding_gradients", 250)
+    assert error.message.endswith(f"stale_gradients, found at step {warning.step}.")
+
+
 def test_each_rule_has_its_entry_in_the_docs():
     text = (ROOT / "docs/findings.md").read_text()
     assert not [name for rule, own in BUILT_IN.items() for name in (rule, *vars(own)) if f"`{name}" not in text]

@@ -18,13 +18,18 @@ from trackdiag.diagnosis.reading import (
     section,
 )
 from trackdiag.diagnosis.trace import Trace
-from trackdiag.records import Finding, Report
+from trackdiag.records import Finding, Report, spoken
 
 
 def _stuck(history: Trace, measure: str, share: float) -> list[str]:
-    return always(
-        history.reports, 3, lambda report: [name for name, value in section(report, measure).items() if value >= share]
-    )
+    def over(report: Report) -> list[str]:
+        return [name for name, value in section(report, measure).items() if value >= share]
+
+    return always(history.reports, 3, over) if history.step >= 8 else []
+
+
+def _and_the_others(layers: list[str]) -> str:
+    return f", and so are most in {listed(layers[1:])}" if layers[1:] else ""
 
 
 @dataclass(frozen=True)
@@ -32,17 +37,19 @@ class DeadUnits:
     share: float = 0.85
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
-        layers = _stuck(history, "dead_units", self.share) if history.step >= 8 else []
+        layers = _stuck(history, "dead_units", self.share)
         if layers:
             share = history.reports[-1].scalars[f"dead_units/{layers[0]}"]
-            others = f", and so are most in {listed(layers[1:])}" if layers[1:] else ""
             yield Finding(
-                "dead_units", "warning", layers[0], history.step,
-                f"{share:.0%} of the units in {layers[0]} are zero for every input{others}. They pass no "
-                "gradient, so will not recover.",
+                "dead_units",
+                "warning",
+                layers[0],
+                history.step,
+                f"{share:.0%} of the units in {spoken(layers[0])} are zero for every input{_and_the_others(layers)}. "
+                "They pass no gradient, so will not recover.",
                 {"dead_units": share},
                 "Lower the learning rate, check the bias initialisation and the input's scale, or use LeakyReLU.",
-            )  # fmt: skip
+            )
 
 
 @dataclass(frozen=True)
@@ -50,22 +57,24 @@ class SaturatedUnits:
     share: float = 0.75
 
     def __call__(self, history: Trace) -> Iterator[Finding]:
-        layers = _stuck(history, "saturation", self.share) if history.step >= 8 else []
+        layers = _stuck(history, "saturation", self.share)
         leaves = list(history.reports[-1].tensors.get("act", ())) if layers else []
         # A confident output saturates by design, once the model has learnt to be right.
         if layers and is_learning(history) and not _stuck_from_the_start(history, layers[0], self.share):
             layers = [name for name in layers if name not in leaves[-2:]]
         if layers:
             share = history.reports[-1].scalars[f"saturation/{layers[0]}"]
-            others = f", and so are most in {listed(layers[1:])}" if layers[1:] else ""
             yield Finding(
-                "saturated_units", "warning", layers[0], history.step,
-                f"{share:.0%} of the outputs of {layers[0]} are at the activation's bounds{others}, where it "
-                "passes almost no gradient.",
+                "saturated_units",
+                "warning",
+                layers[0],
+                history.step,
+                f"{share:.0%} of the outputs of {spoken(layers[0])} are at the activation's bounds"
+                f"{_and_the_others(layers)}, where it passes almost no gradient.",
                 {"saturation": share},
                 "Normalise the inputs (or, for a critic, the returns), make the initial weights smaller, or "
                 "lower the learning rate.",
-            )  # fmt: skip
+            )
 
 
 def _stuck_from_the_start(history: Trace, layer: str, share: float) -> bool:
@@ -102,12 +111,16 @@ class RepresentationCollapse:
         if not tokens:
             advice = "Lower or warm up the learning rate, and check that a constant output cannot satisfy the loss."
         yield Finding(
-            "representation_collapse", "error", where, history.step,
-            f"Every {'token' if tokens else 'input'} has the same vector from {where} on (mean cosine "
+            "representation_collapse",
+            "error",
+            where,
+            history.step,
+            f"Every {'token' if tokens else 'input'} has the same vector from {spoken(where)} on (mean cosine "
             f"{evidence['token_similarity' if tokens else 'sample_similarity']:.4f}), so the output no longer "
             "depends on the input.",
-            evidence, advice,
-        )  # fmt: skip
+            evidence,
+            advice,
+        )
 
     def _collapsed(self, report: Report, level: float) -> list[str]:
         """The unbroken run of stages, up to the last, in which different inputs are alike."""
@@ -140,9 +153,12 @@ class AttentionLogitGrowth:
         for layer, logit in section(history.reports[-1], "attention_logit").items() if first else ():
             if logit > max(self.logit, self.growth * first.get(layer, 0)):
                 yield Finding(
-                    "attention_logit_growth", "warning", layer, history.step,
-                    f"The largest attention logit in {layer} has grown from {first.get(layer, 0):.3g} to {logit:.3g}, "
-                    "so attention is one-hot and passes no gradient.",
+                    "attention_logit_growth",
+                    "warning",
+                    layer,
+                    history.step,
+                    f"The largest attention logit in {spoken(layer)} has grown from {first.get(layer, 0):.3g} "
+                    f"to {logit:.3g}, so attention is one-hot and passes no gradient.",
                     {"attention_logit": logit},
                     "Normalise the queries and keys (qk-norm), or lower the learning rate.",
-                )  # fmt: skip
+                )

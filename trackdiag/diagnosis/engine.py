@@ -54,6 +54,8 @@ SYMPTOMS = {
     "vanishing_gradients": _STARVED,
     "no_gradient": ("update_too_small",),
 }
+# A warning holds these back only for a while. A run that is still in such a state has failed, and must be told so.
+_ERRORS, _STEPS_OF_GRACE = ("exploding_gradients", "representation_collapse"), 200
 _LOGS_BETWEEN_LOOKS = 500
 
 
@@ -124,7 +126,8 @@ class Diagnosis:
         self._unseen_logs, known = 0, len(self.findings)
         for name, rule in list(self._rules.items()):
             built_in = type(rule) is type(BUILT_IN.get(name))
-            if built_in and any(name == f.rule or name in SYMPTOMS.get(f.rule, ()) for f in self.findings):
+            causes = [f for f in self.findings if built_in and (name == f.rule or name in SYMPTOMS.get(f.rule, ()))]
+            if any(self._silences(cause, name) for cause in causes):
                 continue
             try:
                 found = rule(self._trace)
@@ -133,7 +136,8 @@ class Diagnosis:
                         raise TypeError(f"it must return Findings of severity info, warning or error, not {finding!r}")
                     if not any((f.rule, f.where) == (finding.rule, finding.where) for f in self.findings):
                         evidence = {str(key): float(value) for key, value in finding.evidence.items()}
-                        self.findings.append(dataclasses.replace(finding, step=int(finding.step), evidence=evidence))
+                        finding = dataclasses.replace(finding, step=int(finding.step), evidence=evidence)
+                        self.findings.append(_following(causes[0], finding) if causes else finding)
                     if built_in:
                         break
             except Exception as error:
@@ -142,6 +146,15 @@ class Diagnosis:
                 del self._rules[name]
                 self._on_fault(f"the rule {name}", error)
         return tuple(self.findings[known:])
+
+    def _silences(self, cause: Finding, rule: str) -> bool:
+        has_lapsed = rule in _ERRORS and cause.severity != "error" and self._trace.step > cause.step + _STEPS_OF_GRACE
+        return not has_lapsed
+
+
+def _following(cause: Finding, finding: Finding) -> Finding:
+    message = f"{finding.message} It may follow from {cause.rule}, found at step {cause.step}."
+    return dataclasses.replace(finding, message=message)
 
 
 def diagnose(history: History, rules: Any = True) -> list[Finding]:

@@ -10,7 +10,7 @@ import numpy as np
 from trackdiag.diagnosis.reading import always, first_to_last, gradient_profile, is_learning, listed, module_of, section
 from trackdiag.diagnosis.trace import Trace
 from trackdiag.diagnosis.updates import UpdateTooLarge, first_step_ratio
-from trackdiag.records import Finding, Report
+from trackdiag.records import Finding, Report, spoken
 
 SKIPS_IN_A_ROW = "global/skipped_in_a_row"
 _LEAST_LAYERS = 4
@@ -29,12 +29,15 @@ class Nonfinite:
         skipped = history.series(SKIPS_IN_A_ROW)
         if len(skipped.values) and skipped.values[-1] >= self.skips:
             yield Finding(
-                "nonfinite", "error", "", int(skipped.steps[-1]),
+                "nonfinite",
+                "error",
+                "",
+                int(skipped.steps[-1]),
                 f"The GradScaler has skipped {skipped.values[-1]:.0f} steps in a row: the gradients are NaN or "
                 "inf at any scale.",
                 {"skipped steps": float(skipped.values[-1])},
                 "The forward pass itself overflows float16 or makes NaN. Run it in bfloat16 or float32 to see where.",
-            )  # fmt: skip
+            )
         loss = history.loss
         lost = [] if loss is None else loss.steps[~np.isfinite(loss.values)].tolist()
         # Activations alone are no fault: a mask is -inf by design.
@@ -52,16 +55,19 @@ class Nonfinite:
             where, message = "input", "The model's input holds NaN or inf."
             advice = "Check the data and its preprocessing, such as a division by a standard deviation of zero."
         elif forward:
-            where, message = forward[0], f"{forward[0]} made NaN or inf from finite input in the forward pass."
+            where = forward[0]
+            message = f"{spoken(where)} made NaN or inf from finite input in the forward pass."
             advice = (
                 "Look there for a log, root or division at zero, or an overflow; if values grew first, lower the "
                 "learning rate."
             )
         elif len(weights) == 1 and len(layers) > 1:
-            where, message = weights[0], f"The weights of {weights[0]} hold NaN or inf, and no other layer's do."
+            where = weights[0]
+            message = f"The weights of {spoken(where)} hold NaN or inf, and no other layer's do."
             advice = "Check how that layer is initialised or loaded, and any code that writes to it."
         elif backward and not weights:
-            where, message = backward[0], f"{backward[0]} made NaN or inf from a finite gradient in the backward pass."
+            where = backward[0]
+            message = f"{spoken(where)} made NaN or inf from a finite gradient in the backward pass."
             advice = "Look there for a root or norm at zero, or a torch.where whose other branch is not finite."
         elif weights or not (_bad(report, "grad") or _bad(report, "update")):
             what = f"The weights of {len(weights)} layers hold" if weights else "The loss was"
@@ -104,15 +110,16 @@ class VanishingGradients:
         if ratios and all(0 <= ratio < self.ratio for ratio in ratios) and any(depth_ratios(history.reports)):
             where = _deepest_beyond(history.reports[-1], self.ratio)
             yield Finding(
-                "vanishing_gradients", "warning", where, history.step,
-                f"The gradient shrinks on its way back: from {where} down it is under {self.ratio:g} of the "
-                "last layers', "
-                f"and {ratios[-1]:.1e} of it at the first.",
+                "vanishing_gradients",
+                "warning",
+                where,
+                history.step,
+                f"The gradient shrinks on its way back: from {spoken(where)} down it is under {self.ratio:g} of the "
+                f"last layers', and {ratios[-1]:.1e} of it at the first.",
                 {"first:last gradient": ratios[-1]},
                 "Add residual connections or normalisation, use an initialisation that suits the activation "
-                "(He for ReLU, "
-                "Xavier for tanh), or replace sigmoids.",
-            )  # fmt: skip
+                "(He for ReLU, Xavier for tanh), or replace sigmoids.",
+            )
 
 
 @dataclass(frozen=True)
@@ -134,13 +141,15 @@ class ExplodingGradients:
         if ratios and min(ratios) > self.ratio:
             where = _deepest_beyond(report, self.ratio)
             yield Finding(
-                "exploding_gradients", "error", where, history.step,
-                f"The gradient grows on its way back: from {where} down it is over {self.ratio:g} times the "
-                "last layers', "
-                f"and {ratios[-1]:.1e} times at the first.",
+                "exploding_gradients",
+                "error",
+                where,
+                history.step,
+                f"The gradient grows on its way back: from {spoken(where)} down it is over {self.ratio:g} times the "
+                f"last layers', and {ratios[-1]:.1e} times at the first.",
                 {"first:last gradient": ratios[-1]},
                 "Make the initial weights smaller, or add normalisation or residual connections.",
-            )  # fmt: skip
+            )
         norms = history.series("global/grad_norm").values
         norms = norms[np.isfinite(norms)]
         progress = history.progress()
@@ -152,11 +161,15 @@ class ExplodingGradients:
             rms = report.tensors["grad"].by_name("rms") if "grad" in report.tensors else {}
             where = module_of(max(rms, key=lambda name: np.nan_to_num(rms[name]))) if rms else ""
             yield Finding(
-                "exploding_gradients", "error", where, history.step,
-                f"The gradient norm has grown from {start:.3g} to {norms[-1]:.3g}, and is largest in {where}.",
+                "exploding_gradients",
+                "error",
+                where,
+                history.step,
+                f"The gradient norm has grown from {start:.3g} to {norms[-1]:.3g}"
+                + (f", and is largest in {spoken(where)}." if where else "."),
                 {"first gradient norm": float(start), "gradient norm": float(norms[-1])},
                 "Lower the learning rate, warm it up, or clip the gradients.",
-            )  # fmt: skip
+            )
 
 
 def _without_gradient(report: Report) -> list[str]:
@@ -182,12 +195,15 @@ class NoGradient:
         # Gradients of exactly zero on a loss that has all but gone are convergence.
         if layers and not (is_learning(history, 0.9) and not always(history.reports[:2], 2, _without_gradient)):
             yield Finding(
-                "no_gradient", "warning", layers[0], history.step,
+                "no_gradient",
+                "warning",
+                layers[0],
+                history.step,
                 f"{listed(layers)} can be trained, but got no gradient in any recent sample.",
                 {"layers": float(len(layers))},
                 "Look for a detach(), no_grad or unused output after it, or a zero_grad() between backward and step. "
                 "If it is meant to stay as it is, set requires_grad=False.",
-            )  # fmt: skip
+            )
 
 
 @dataclass(frozen=True)
@@ -198,12 +214,15 @@ class NotUpdated:
         layers = always(history.reports, 2, lambda report: list(section(report, "outside_optimizer")))
         if layers and history.step >= self.after:
             yield Finding(
-                "not_updated", "warning", layers[0], history.step,
+                "not_updated",
+                "warning",
+                layers[0],
+                history.step,
                 f"{listed(layers)} got gradients and never moved: no optimizer holds the parameters.",
                 {"layers": float(len(layers))},
                 "Build the optimizer after the whole model, from model.parameters(). To freeze a layer, set "
                 "requires_grad=False.",
-            )  # fmt: skip
+            )
 
 
 @dataclass(frozen=True)
@@ -214,8 +233,11 @@ class StaleGradients:
         shares = history.series("global/stale_gradients").values[-2:]
         if len(shares) == 2 and shares.min() > self.share:
             yield Finding(
-                "stale_gradients", "warning", "", history.step,
+                "stale_gradients",
+                "warning",
+                "",
+                history.step,
                 "Gradients carry over from one optimizer step to the next, so each step uses the sum of all before it.",
                 {"share of parameters": float(shares[-1])},
                 "Call optimizer.zero_grad() after each step.",
-            )  # fmt: skip
+            )

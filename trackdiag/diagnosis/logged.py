@@ -10,7 +10,7 @@ import numpy as np
 
 from trackdiag.diagnosis.reading import module_of
 from trackdiag.diagnosis.trace import FIRST_VALUES, LAST_VALUES, Trace
-from trackdiag.records import Finding, Report, Series
+from trackdiag.records import Finding, Report, Series, spoken
 
 _BEFORE = 30  # values that a jump is compared with
 _LEAST_BEFORE = 10
@@ -71,11 +71,14 @@ class LossSpike:
                 later = next((r for r in history.reports if r.step >= step), None)
                 where, moved, evidence = _what_moved(earlier, later)
                 yield Finding(
-                    "loss_spike", "warning", where, step,
+                    "loss_spike",
+                    "warning",
+                    where,
+                    step,
                     f"The loss jumped from about {usual:.3g} to {values[i]:.3g}.{moved}",
                     {"loss before": usual, "loss": float(values[i]), **evidence},
                     "Look at that step's batch and learning rate. Clip the gradients, or with Adam lower beta2.",
-                )  # fmt: skip
+                )
 
 
 def _across_the_gap(series: Series, index: int | np.integer) -> bool:
@@ -100,7 +103,7 @@ def _what_moved(earlier: Report | None, later: Report | None) -> tuple[str, str,
             # The first of those that grew about the most, since all after it inherit its change.
             name = next(name for name, factor in growth.items() if factor >= max(growth.values()) / 2)
             places.append(name if signal == "act" else module_of(name))
-            said.append(f"the {label} of {places[-1]} grew {growth[name]:.3g} times")
+            said.append(f"the {label} of {spoken(places[-1])} grew {growth[name]:.3g} times")
             evidence[f"{label} growth"] = growth[name]
     when = f" Between the samples at steps {earlier.step} and {later.step}, "
     return (
@@ -127,13 +130,16 @@ class EntropyCollapse:
         if 0 <= recent < self.share * full and not has_improved:
             what = "standard deviation" if gaussian else "entropy"
             yield Finding(
-                "entropy_collapse", "warning", "", int(spread.steps[-1]),
+                "entropy_collapse",
+                "warning",
+                "",
+                int(spread.steps[-1]),
                 f"The policy is already deterministic: its {what} is {recent:.2g}, from {full:.2g}, so it has "
                 "stopped exploring.",
                 {what: recent, f"full {what}": full},
                 "Raise the entropy bonus and check its sign, lower the learning rate, or subtract a baseline "
                 "from the returns.",
-            )  # fmt: skip
+            )
 
 
 @dataclass(frozen=True)
@@ -147,10 +153,13 @@ class PolicyJump:
             usual = float(np.median(kl.values[max(0, i - _BEFORE) : i])) if i else 0.0
             if kl.values[i] > self.factor * usual and not _across_the_gap(kl, i):
                 yield Finding(
-                    "policy_jump", "warning", "", int(kl.steps[i]),
+                    "policy_jump",
+                    "warning",
+                    "",
+                    int(kl.steps[i]),
                     f"One update moved the policy by a KL of {kl.values[i]:.3g}"
                     + (f", against a usual {usual:.2g}." if i else "."),
                     {"kl": float(kl.values[i]), "usual kl": usual},
                     "Lower the learning rate, clip the gradients, normalise the advantages, or stop an epoch "
                     "at a target KL.",
-                )  # fmt: skip
+                )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trackdiag.diagnosis.trace import Trace
-from trackdiag.records import Report
+from trackdiag.records import Report, spoken
 
 LEARNT = 0.5  # a loss that has lost this share of its first value shows that the model learns
 
@@ -40,7 +40,8 @@ def listed(layers: Sequence[str]) -> str:
     >>> listed(["a"]), listed(list("abc")), listed(list("abcde"))
     ('a', 'a, b and c', 'a, b and 3 more layers')
     """
-    shown = list(layers) if len(layers) <= 3 else [*layers[:2], f"{len(layers) - 2} more layers"]
+    names = list(map(spoken, layers))
+    shown = names if len(names) <= 3 else [*names[:2], f"{len(names) - 2} more layers"]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from trackdiag.diagnosis.reading import is_learning
 from trackdiag.diagnosis.trace import Trace
-from trackdiag.records import Finding, Report
+from trackdiag.records import Finding, Report, spoken
 
 _LEAST_VALUES = 64  # leaves out most biases and gains, which start at zero or one
 
@@ -58,13 +58,16 @@ class UpdateTooSmall:
             lost = min(map(_share_unmoved, history.reports[-2:]))
             if lost > self.rounded_away:
                 yield Finding(
-                    "update_too_small", "warning", "", history.step,
+                    "update_too_small",
+                    "warning",
+                    "",
+                    history.step,
                     f"{lost:.0%} of the weights that got a gradient did not move: the step is smaller than "
                     "their 16-bit type can hold.",
                     {"share unmoved": lost, "weight epsilon": report.scalars["global/weight_epsilon"]},
                     "Keep the weights in float32 and use autocast, or use an optimizer with master weights or "
                     "stochastic rounding.",
-                )  # fmt: skip
+                )
         # Without a loss to show that nothing is being learnt, it takes a ratio ten times as small.
         limit = self.ratio / 10 if history.progress() is None else self.ratio
         if is_learning(history, 0.05) or not _typical(report) < limit:
@@ -72,12 +75,15 @@ class UpdateTooSmall:
         largest = float(np.nanmax([_typical(earlier) for earlier in history.reports]))
         if largest < limit:
             yield Finding(
-                "update_too_small", "warning", "", history.step,
+                "update_too_small",
+                "warning",
+                "",
+                history.step,
                 f"No sampled step has moved the typical weight by more than {largest:.1e} of its size; about "
                 "1e-3 is usual.",
                 {"update_ratio": largest, "learning rate": report.scalars["global/lr"]},
                 "Raise the learning rate. With SGD, also check the loss's scale and any clipping.",
-            )  # fmt: skip
+            )
 
 
 def _share_unmoved(report: Report) -> float:
@@ -101,9 +107,8 @@ class UpdateTooLarge:
         # Early on, it takes a loss that has doubled to show that so large a step did harm.
         progress = history.progress()
         harmed = (progress or 0) < -1 or history.reports[-1].scalars.get("global/grad_nonfinite")
-        if (history.step < self.after and not (harmed and first_step_ratio(history) > self.early_ratio)) or is_learning(
-            history, 0.2
-        ):
+        too_soon = history.step < self.after and not (harmed and first_step_ratio(history) > self.early_ratio)
+        if too_soon or is_learning(history, 0.2):
             return
         # RMSprop's first step is ten times its later ones, which only a loss can tell from a fault.
         early_ratio = self.early_ratio * (3 if progress is None and not harmed else 1)
@@ -121,9 +126,12 @@ class UpdateTooLarge:
             size = max(sizes) if not part and max(sizes) > early_ratio else sustained
             if size > self.ratio:
                 yield Finding(
-                    "update_too_large", "warning", part, history.step,
-                    f"One step changes the typical weight{f' of {part}' if part else ''} by {size:.2g} times "
+                    "update_too_large",
+                    "warning",
+                    part,
+                    history.step,
+                    f"One step changes the typical weight{f' of {spoken(part)}' if part else ''} by {size:.2g} times "
                     "its size; about 1e-3 is usual.",
                     {"update_ratio": size, "learning rate": history.reports[-1].scalars.get("global/lr", np.nan)},
                     "Lower the learning rate, or warm it up.",
-                )  # fmt: skip
+                )

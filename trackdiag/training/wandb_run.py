@@ -39,9 +39,15 @@ def open_run(
         again: Any = "allow" if resume else None
         # A resume may change `steps`, among others.
         return wandb.init(
-            dir=folder, config=values, mode=mode, settings=settings, reinit="finish_previous", resume=again,
-            allow_val_change=resume, **identity,
-        )  # fmt: skip
+            dir=folder,
+            config=values,
+            mode=mode,
+            settings=settings,
+            reinit="finish_previous",
+            resume=again,
+            allow_val_change=resume,
+            **identity,
+        )
 
     try:
         if mode == "online" and not wandb.login(prompt=False, verify=False):
