@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.toy import ROOT, mlp, python, trackdiag_train, train
+from tests.support.toy import HYDRA_MAIN_WORKS, ROOT, mlp, python, trackdiag_train, train
 from trackdiag import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
 def run_command(line, capsys):
     words = shlex.split(re.sub(r"[\[\]]| \.\.\.", "", line.rpartition("&& ")[2]), comments=True)
     if words[:2] == ["python", "app.py"]:
-        python(*words[1:])
+        if HYDRA_MAIN_WORKS:
+            python(*words[1:])
     elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "resume=RUN_FOLDER" not in words:
         # The jobs at full length have tests of their own. Here a long one runs for a step, and a sweep is composed.
         sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m"]

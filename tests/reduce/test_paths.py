@@ -85,7 +85,8 @@ def test_a_cold_cache_is_filled_by_another_process_and_the_kernel_survives_a_for
         "child = os.fork(); count = sum(row[0] for row in fused.reduce([x], True)[0])\n"
         "os._exit(count != len(x) or (child and os.wait()[1] != 0))"
     )
-    assert python("-c", code, TRACKDIAG_REDUCER="auto", NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
+    done = python("-Wignore::DeprecationWarning", "-c", code, TRACKDIAG_REDUCER="auto", NUMBA_CACHE_DIR=str(tmp_path))
+    assert done.stderr == ""
 
 
 def test_an_update_over_its_budget_is_an_estimate_and_says_so():

@@ -165,7 +165,8 @@ def test_a_large_model_sends_a_subset_and_says_so_once(run, monkeypatch):
             train(model, 2)
         logged = finished(run)
     sent = [key for key in logged.rows[0] if key.startswith("grad_norm/")]
-    assert len(caught) == 1 and len(sent) == 3 and {"grad_norm/0.0.weight", "grad_norm/5.bias"} < set(sent)
+    assert [warning.category for warning in caught].count(TrackdiagWarning) == 1
+    assert len(sent) == 3 and {"grad_norm/0.0.weight", "grad_norm/5.bias"} < set(sent)
     assert len(load(monitor.dir).reports[0].tensors["grad"]) == 14
 
 

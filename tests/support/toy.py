@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[2]
+HYDRA_MAIN_WORKS = sys.version_info < (3, 14)  # there, Hydra 1.3 fails in argparse unless `launch` has patched it
 
 
 def mlp():

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shlex
 import shutil
 import signal
 import subprocess
@@ -183,6 +184,22 @@ def test_a_full_disk_never_destroys_the_last_good_checkpoint():
         sorted(os.listdir("run/checkpoints")) == ["step-000010.json", "step-000010.pt"]
         and load_checkpoint("run")["step"] == 10
     )
+
+
+def test_a_job_that_fills_a_real_disk_ends_with_a_message_and_resumes_exactly():
+    os.mkdir("disk")
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none disk && eval "$0"']
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace, for a small disk")
+    job = *JOB, "+task.model.width=512", "checkpoint.keep=50", "diagnostics.every=50", "steps=200"
+    script = shlex.join([sys.executable, str(ROOT / "train_example.py"), *job, "hydra.run.dir=disk/run"])
+    done = subprocess.run(
+        [*mounted, f"{script}; echo exit $?; cp -r disk/run ."], capture_output=True, text=True, env=environment()
+    )
+    assert "step 200/200" in done.stdout and "exit 2" in done.stdout and "Traceback" not in done.stderr, done.stderr
+    assert done.stderr.count("could not be written") == 2 and "No space left on device" in done.stderr
+    assert trackdiag_train("resume=run") == trackdiag_train(*job, "wandb.mode=disabled", "hydra.run.dir=whole") == 0
+    assert_same_run("run", "whole")
 
 
 @pytest.mark.parametrize("online", [False, True])

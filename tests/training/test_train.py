@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.offline import offline_runs
-from tests.support.toy import CUSTOM, ROOT, python, trackdiag_train
+from tests.support.toy import CUSTOM, HYDRA_MAIN_WORKS, ROOT, python, trackdiag_train
 from trackdiag import load, load_checkpoint
 
 pytestmark = pytest.mark.xdist_group("train")
@@ -114,6 +114,7 @@ def test_bad_input_gets_one_short_message_and_leaves_nothing(override, words, ca
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.skipif(not HYDRA_MAIN_WORKS, reason="Hydra 1.3's own command line fails on this Python")
 def test_experiment_serves_a_users_own_hydra_app(tmp_path):
     Path("own.yaml").write_text("width: 3\ntwice: ${width}\nfail: false\nhub: {api_key: hunter2}\n")
     Path("app.py").write_text(
@@ -130,9 +131,6 @@ def test_experiment_serves_a_users_own_hydra_app(tmp_path):
     assert python("app.py", "-m", "fail=true,false", "hydra.sweep.dir=sweep", check=False).returncode == 1
     runs = offline_runs("sweep")
     assert [run.exit_code for run in runs] == [1, 0] and runs[1].config["twice"] == 3
-    assert [list(run.series("global/grad_norm")) for run in runs] == [[1, 2, 4]] * 2 and load("sweep/0").steps == (
-        1,
-        2,
-        4,
-    )
+    assert [list(run.series("global/grad_norm")) for run in runs] == [[1, 2, 4]] * 2
+    assert load("sweep/0").steps == (1, 2, 4)
     assert b"hunter2" not in runs[1].file.read_bytes() + Path("sweep/1/run.json").read_bytes()

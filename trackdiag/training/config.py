@@ -106,7 +106,7 @@ def _check_types(node: dict[str, Any], path: str) -> None:
             _check_types(value, f"{path}.{name}")
         elif name in parameters and value is not None:
             annotation = parameters[name].annotation
-            words = set(re.findall(r"\w+", getattr(annotation, "__name__", None) or str(annotation)))
+            words = set(re.findall(r"\w+", annotation.__name__ if isinstance(annotation, type) else str(annotation)))
             kinds = words - {"None", "Tensor", "torch"}
             allowed = [t for kind in kinds for t in _NUMBER_TYPES.get(kind, (object,))]
             if allowed and (not isinstance(value, tuple(allowed)) or (isinstance(value, bool) and kinds == {"int"})):

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.config_source import ConfigSource
 
 
@@ -15,6 +16,8 @@ from hydra.plugins.config_source import ConfigSource
 def as_command_line(arguments: list[str]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, sys, "argv", sys.argv)
+        # A multirun leaves its own behind, and a later `experiment` would take itself for one of its jobs.
+        undo.callback(setattr, HydraConfig.instance(), "cfg", HydraConfig.instance().cfg)
         sys.argv = [sys.argv[0], *arguments]
         if "HYDRA_FULL_ERROR" not in os.environ:  # so that errors reach us, and are not printed first
             undo.callback(os.environ.pop, "HYDRA_FULL_ERROR")

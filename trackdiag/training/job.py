@@ -75,6 +75,7 @@ class Job:
         self.step = 0
         self.metrics: dict[str, float] = {}
         self._folder: Path | None = None
+        self._cannot_save = False
         if ranks.world_size() > 1:
             if not self.task.supports_ranks:
                 raise InputError("this task runs in one process only; start it without torchrun")
@@ -201,8 +202,11 @@ class Job:
             message = f"the checkpoint of step {self.step} could not be written ({cause}); the earlier ones are whole"
             if self.step == self.cfg.steps:
                 raise InputError(message) from None
-            say(message)
+            if not self._cannot_save:
+                say(f"{message}. Training goes on, and each later one is tried")
+            self._cannot_save = True
             return
+        self._cannot_save = False
         if run is not None:
             log_checkpoint(run, file)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -65,6 +66,9 @@ def open_run(
         raise
     except (wandb.errors.UsageError, ValueError) as error:
         raise InputError(f"W&B refused the run's settings: {error}") from error
+    for handler in logging.getLogger("wandb").handlers:
+        if isinstance(handler, logging.FileHandler):  # on a full disk, each line of its debug log would print a trace
+            vars(handler)["handleError"] = lambda _record: None
     if not run.disabled:
         outbox_of(run).live = True
         if not run.offline:
@@ -84,6 +88,9 @@ def close_run(run: Any, exit_code: int = 0) -> None:
         notices.once(
             "behind", f"W&B did not take all of this run in time. `trackdiag upload {files.parent.parent}` sends it"
         )
+    except OSError as error:  # it must not hide the error that ended the job
+        say(f"the W&B run could not be closed ({error}). `trackdiag upload {files.parent.parent}` sends the record")
+        return
     if offline:
         # With the parts from before a resume, in order, since W&B appends each to the last.
         parts = sorted(files.parent.glob(f"offline-run-*-{files.name.split('-', 3)[-1]}"))
