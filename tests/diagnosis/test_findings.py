@@ -156,6 +156,17 @@ def test_the_job_stops_at_an_error_and_keeps_the_last_good_checkpoint(capsys):
     assert load("run").series("train/loss").steps[-1] <= 15
 
 
+@pytest.mark.parametrize(("every", "found"), [(2, ["update_too_small"]), (40, [])])
+def test_a_schedule_that_is_over_at_once_is_named_and_one_that_spans_the_run_is_not(every, found):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, every)
+    with watch(model, dir="record", strict=True) as monitor:
+        train(model, 250, optimizer, after=lambda _, loss: (monitor.log({"loss": loss}), schedule.step()))
+    assert [finding.rule for finding in monitor.findings if "by step 8" in finding.message] == found
+    assert len(monitor.findings) == len(found)
+
+
 def test_a_warning_holds_back_an_error_only_for_a_while():
     model, x = mlp(), torch.randn(8, 6)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)

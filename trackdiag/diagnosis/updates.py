@@ -42,6 +42,16 @@ def _rate_is_at_its_peak(history: Trace) -> bool:
     return len(rates) > 1 and 0 < rates[-1] <= rates[-2] and rates[-1] >= rates.max() / 3
 
 
+def _rate_gone_since(history: Trace) -> int | None:
+    """The step from which the learning rate has been under a thousandth of its peak, if that is most of the run."""
+    rates = history.series("global/lr")
+    live = np.flatnonzero(rates.values > rates.values.max(initial=0) / 1000)
+    if not len(live) or live[-1] == len(rates.values) - 1:
+        return None
+    since = int(rates.steps[live[-1] + 1])
+    return since if history.step >= 4 * since else None
+
+
 @dataclass(frozen=True)
 class UpdateTooSmall:
     ratio: float = 1e-5
@@ -51,7 +61,20 @@ class UpdateTooSmall:
     def __call__(self, history: Trace) -> Iterator[Finding]:
         rates = history.series("global/lr").values
         never_on = len(rates) > 0 and not rates.any()
-        if history.step < self.after or not (never_on or _rate_is_at_its_peak(history)) or is_learning(history):
+        if history.step < self.after or is_learning(history):
+            return
+        if (since := _rate_gone_since(history)) is not None and _typical(history.reports[-1]) < self.ratio:
+            yield Finding(
+                "update_too_small",
+                "warning",
+                "",
+                history.step,
+                f"The learning rate fell from {rates.max():.2g} to under a thousandth of that by step {since}, so "
+                "the weights have barely moved since.",
+                {"peak learning rate": float(rates.max()), "learning rate": float(rates[-1])},
+                "Check the schedule's length, and that one counted in epochs is not stepped after each batch.",
+            )
+        if not (never_on or _rate_is_at_its_peak(history)):
             return
         report = history.reports[-1]
         if report.scalars.get("global/weight_epsilon", 0) > 1e-4 and not never_on:
