@@ -18,7 +18,7 @@ def config_of(content, *overrides):
     folder = f"run{len(list(Path().iterdir()))}"
     Path("own/task").mkdir(parents=True, exist_ok=True)
     Path("own/task/mine.yaml").write_bytes(content)
-    code = trackdiag_train("task=mine", *overrides, f"hydra.run.dir={folder}", "--config-dir", "own")
+    code = trackdiag_train("task=mine", "--config-dir", "own", *overrides, f"hydra.run.dir={folder}")
     return code or json.loads(Path(folder, "run.json").read_text())["config"]
 
 

@@ -35,14 +35,15 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for a `_target_` in the user's own files
     try:
-        arguments = [text if text.startswith("-") else overrides.tidied(text) for text in arguments]
+        given, flags = overrides.apart_from_flags(arguments)
+        arguments = [overrides.tidied(text) for text in given]
         for text in arguments:
             overrides.refuse_secrets(text)
-        config_name, arguments = starting.config_and_overrides(arguments, CONF)
+        config_name, arguments = starting.config_and_overrides(arguments, flags, CONF)
         if ranks.rank():  # rank 0 alone has a folder
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
         try:
-            with hydra_patches.as_command_line(arguments):
+            with hydra_patches.as_command_line([*arguments, *flags]):
                 hydra.main(str(CONF), config_name, version_base="1.3")(_tidy_on_refusal(job))()
         finally:
             Compare.finish()

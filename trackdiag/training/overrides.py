@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -13,10 +14,26 @@ from trackdiag.training import credentials
 from trackdiag.training.schema import CHOICES
 
 PATH_KEYS = ("resume", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--experimental-rerun")
 
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def apart_from_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """(overrides, flags with their values). Hydra refuses overrides on both sides of a flag.
+
+    >>> apart_from_flags(["a=1", "-m", "b=2,3", "--config-dir", "x=y", "--cfg", "job", "~c"])
+    (['a=1', 'b=2,3', '~c'], ['-m', '--config-dir', 'x=y', '--cfg', 'job'])
+    """
+    overrides: list[str] = []
+    flags: list[str] = []
+    for before, text in itertools.pairwise(["", *arguments]):
+        is_a_word = "=" not in text and not text.startswith("~")
+        is_a_value = before in _PATH_FLAGS or (before.startswith("-") and is_a_word)
+        (flags if text.startswith("-") or is_a_value else overrides).append(text)
+    return overrides, flags
 
 
 def tidied(override: str) -> str:

@@ -16,7 +16,7 @@ from trackdiag.training import config, multirun, overrides, ranks, resume, schem
 _RESUMED = "trackdiag_resumed"
 
 
-def config_and_overrides(arguments: list[str], conf: Path) -> tuple[str, list[str]]:
+def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> tuple[str, list[str]]:
     """With `resume=FOLDER`, the config stored there takes the place of `config.yaml`."""
     given = [overrides.value_of(text) for text in arguments if text.startswith("resume=")]
     if not given or given[-1] is None:
@@ -24,7 +24,7 @@ def config_and_overrides(arguments: list[str], conf: Path) -> tuple[str, list[st
         return "config", arguments
     folder = Path(given[-1]).expanduser().absolute()
     stored = resume.stored_config(folder)
-    if {"-m", "--multirun"} & set(arguments):
+    if {"-m", "--multirun"} & set(flags):
         raise InputError("resume goes on with one run, so it cannot be used with --multirun")
     kept = []
     for text in arguments:
