@@ -20,6 +20,7 @@ import torch
 
 import trackdiag
 from benchmarks.models import MODELS
+from benchmarks.scratch import scratch
 from trackdiag.capture.clock import is_due
 
 SAMPLES_IN_1000 = sum(is_due(step, 50) for step in range(1, 1001))
@@ -159,9 +160,7 @@ def main():
     warnings.simplefilter("ignore")
     peers = ["floor", "wandb.watch", "trackdiag", "trackdiag, no numba"]
     peers += ["torchlens"] if importlib.util.find_spec("torchlens") and "torchlens" not in options.skip else []
-    with tempfile.TemporaryDirectory() as options.scratch:
-        os.environ.update({f"WANDB_{kind}_DIR": options.scratch for kind in ("DATA", "CACHE", "CONFIG")})
-        os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+    with scratch() as options.scratch:
         for name in options.models:
             build, batch = MODELS[name]
             if "peers" not in options.skip:  # this work does not grow with the batch, so a short step lessens the noise

@@ -1,7 +1,8 @@
-"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors, many samples, the page, an outage."""
+"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors, many samples and the page."""
 
 import argparse
-import os
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
@@ -13,6 +14,7 @@ from torch import nn
 
 import trackdiag
 from benchmarks.overhead import resident
+from benchmarks.scratch import scratch
 
 
 def stack(layers, width=8):
@@ -74,6 +76,14 @@ def tensors():
         )
 
 
+def in_a_new_process(code):
+    """Seconds and peak memory."""
+    peak = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", f"{code}; {peak}"], capture_output=True, text=True, check=True)
+    return f"{time.perf_counter() - began:.1f} s and {int(done.stdout.split()[-1]) * 1024 / 1e6:.0f} MB"
+
+
 def samples(count=100_000):
     import wandb
 
@@ -85,9 +95,13 @@ def samples(count=100_000):
         for tenth in range(1, 11):
             seconds = sum(step(monitor) for _ in range(count // 10))
             if tenth in (1, 2, 5, 10):
+                monitor.flush()
+                loading = in_a_new_process("import trackdiag; trackdiag.load('samples').reports[-1]")
+                reporting = in_a_new_process("from trackdiag.cli import main; main(['report', 'samples'])")
                 print(
-                    f"{tenth * count // 10:7} samples: {1e4 * seconds / count:.2f} ms each, "
-                    f"{resident('VmRSS') / 1e6:.0f} MB resident",
+                    f"{monitor.step:7} samples: {1e4 * seconds / count:.2f} ms each, "
+                    f"{resident('VmRSS') / 1e6:.1f} MB resident, a record of "
+                    f"{Path('samples/record.sqlite').stat().st_size / 1e6:.0f} MB; load {loading}, report {reporting}",
                     flush=True,
                 )
 
@@ -107,38 +121,13 @@ def page():
     )
 
 
-def outage():
-    """Step times with the stand-in answering, then refusing for 30 s, then answering."""
-    import wandb
-
-    from tests.support.stand_in import StandIn
-
-    server = StandIn()
-    os.environ.update(server.variables)
-    wandb.teardown()
-    model, step = stack(4, width=1024)
-    with wandb.init(project="outage") as run, trackdiag.watch(model, run=run, commit=True, dir="outage") as monitor:
-        rates = []
-        for server.refuse, seconds in ((None, 5), (None, 10), (503, 30), (None, 10)):
-            began, first = time.perf_counter(), monitor.step
-            while time.perf_counter() - began < seconds:
-                step(monitor)
-            rates.append((monitor.step - first) / (time.perf_counter() - began))
-    print(f"steps a second before, in and after a 30 s outage: {rates[1]:.1f}, {rates[2]:.1f}, {rates[3]:.1f}")
-    wandb.teardown()
-    server.close()
-
-
 def main():
-    parts = {part.__name__: part for part in (unsampled, tensors, samples, page, outage)}
+    parts = {part.__name__: part for part in (unsampled, tensors, samples, page)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART", help=", ".join(parts))
     names = parser.parse_args().parts
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update({f"WANDB_{kind}_DIR": scratch for kind in ("DATA", "CACHE", "CONFIG")})
-        os.environ.update(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false", TRACKDIAG_REDUCER="fused")
-        os.chdir(scratch)
+    with scratch(TRACKDIAG_REDUCER="fused"):
         for name in names:
             parts[name]()
 

@@ -4,8 +4,10 @@ import contextlib
 import gzip
 import json
 import re
+import sys
 import threading
 import time
+import traceback
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
@@ -17,6 +19,11 @@ class Conflict(Exception):
     pass
 
 
+def _ignore_lost_clients(*_):
+    if not isinstance(sys.exception(), ConnectionError):
+        traceback.print_exc()
+
+
 class StandIn:
     def __init__(self):
         self.calls = defaultdict(list)  # each GraphQL operation's variables
@@ -26,6 +33,7 @@ class StandIn:
         self.refuse, self.delay = None, 0.0  # an HTTP status or "gone", and seconds
         self.refuse_presets = False
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
+        self._server.handle_error = _ignore_lost_clients
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self.variables = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0123456789" * 4}
         threading.Thread(target=self._server.serve_forever, daemon=True).start()

@@ -1,0 +1,88 @@
+"""python -m benchmarks.outage [FAULT ...]: how much a W&B outage slows the default task.
+
+Two copies train at the same time, one thread each, online to a stand-in of their own. One stand-in fails for 30 s.
+The other copy is the control, so the machine's noise falls on both. The fault "none" shows what noise is left.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+import trackdiag
+from benchmarks.scratch import scratch
+from tests.support.stand_in import StandIn
+
+SECONDS = 30
+FAULTS = {"none": (None, 0), "503": (503, 0), "429": (429, 0), "gone": ("gone", 0), "slow": (None, SECONDS)}
+
+
+def train(folder, variables, steps, start):
+    os.environ.update(variables, OMP_NUM_THREADS="1")
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from trackdiag.cli import main
+
+    def count(*_):
+        steps.value += 1
+        if steps.value == 20:
+            start.wait()
+
+    register_optimizer_step_post_hook(count)
+    with (
+        open(f"{folder}.log", "w", buffering=1) as log,
+        contextlib.redirect_stdout(log),
+        contextlib.redirect_stderr(log),
+    ):
+        main(["train", "steps=1000000", "device=cpu", f"hydra.run.dir={folder}"])
+
+
+def steps_in(seconds, counters):
+    before = [counter.value for counter in counters]
+    time.sleep(seconds)
+    return [counter.value - earlier for counter, earlier in zip(counters, before, strict=True)]
+
+
+def measure(fault):
+    context = multiprocessing.get_context("spawn")
+    servers, counters, start = [StandIn(), StandIn()], [context.RawValue("q") for _ in range(2)], context.Barrier(3)
+    jobs = [
+        context.Process(target=train, args=(folder, server.variables, counter, start))
+        for folder, server, counter in zip(("run", "control"), servers, counters, strict=True)
+    ]
+    for job in jobs:
+        job.start()
+    try:
+        start.wait(timeout=300)
+        servers[0].refuse, servers[0].delay = FAULTS[fault]
+        during = steps_in(SECONDS, counters)
+        servers[0].refuse, servers[0].delay = FAULTS["none"]
+        after = steps_in(SECONDS, counters)
+    finally:
+        for job in jobs:
+            job.terminate()
+        for job, server in zip(jobs, servers, strict=True):
+            job.join()
+            server.close()
+    history = trackdiag.load("run")
+    print(
+        f"{fault:>4}: {during[0] / during[1]:.3f} of the control's {during[1]} steps during it, and "
+        f"{after[0] / after[1]:.3f} in the next {SECONDS} s. W&B got {len(servers[0].series('global/grad_norm'))} of "
+        f"{len(history.steps)} samples and {len(servers[0].series('train/loss'))} of {counters[0].value} losses; "
+        f"{Path('run.log').read_text().count('TrackdiagWarning')} warnings",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", nargs="*", default=list(FAULTS), metavar="FAULT", help=", ".join(FAULTS))
+    for fault in parser.parse_args().faults:
+        with scratch(TRACKDIAG_REDUCER="fused"):
+            measure(fault)
+
+
+if __name__ == "__main__":
+    main()
