@@ -48,7 +48,7 @@ def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_tab
     for key, panel in views.items():
         table = json.loads(stand_in.files[logged[f"Custom Chart Tables/{key}_table"]["path"]])
         spec = as_wandb_would(stand_in.presets[panel["panelDefId"].partition("/")[2]], panel, table)
-        for version in ("5.8", "6.4"):
+        for version in ("5.8", vl_convert.get_vegalite_versions()[-1]):
             svg = vl_convert.vegalite_to_svg(spec, vl_version=version)
             assert len(re.findall(r'<path aria-label="[^"]+" role="graphics-symbol"', svg)) >= 2, (key, version)
             assert "undefined" not in svg and "${" not in svg, (key, version)
