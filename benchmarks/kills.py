@@ -5,9 +5,11 @@ It exits with 1 if anything differs from an unbroken run.
 
 import argparse
 import random
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,9 +19,10 @@ import trackdiag
 from benchmarks.scratch import scratch
 from benchmarks.tasks import EXAMPLE, QUIET
 from tests.support.offline import offline_runs
+from tests.support.processes import kill_all
 
 JOB = ["checkpoint.every=10"]
-MOMENTS = ["training", "training", "saving", "recording", "starting"]
+MOMENTS = ["training", "training", "saving", "recording", "starting", "closing"]
 
 
 def files(pattern):
@@ -45,16 +48,22 @@ def kill(arguments, moment, chance):
                 wait_for(lambda: files(".step-*.pt.draft"), process)
             elif moment == "recording":
                 wait_for(Path("killed/record.sqlite-journal").exists, process)
-        process.kill()
+            elif moment == "closing":
+                process.terminate()
+                wait_for(lambda: '"interrupted"' in Path("killed/run.json").read_text(), process)
+        kill_all(process)
     if process.returncode != -signal.SIGKILL:
         sys.exit(f"the run ended by itself, with {process.returncode}, before it could be killed")
 
 
 def opened():
-    """The last step recorded, after opening all that the kill left."""
+    """The last step recorded. It opens a copy, so that the resume meets any journal that the kill left."""
     for file in files("step-*.pt"):
         trackdiag.load_checkpoint(file)
-    history = trackdiag.load("killed")
+    copy = tempfile.mkdtemp(dir=".")
+    for file in Path("killed").glob("record.sqlite*"):
+        shutil.copy(file, copy)
+    history = trackdiag.load(copy)
     list(history.reports)
     return int(history.series("train/loss").steps[-1])
 
@@ -67,6 +76,9 @@ def comparisons():
         "weights": all(torch.equal(ours[name], theirs[name]) for name in theirs),
         "samples": killed.reports == unbroken.reports,
         "logged values": list(killed.logged.by_step()) == list(unbroken.logged.by_step()),
+        "findings": killed.findings == unbroken.findings,
+        "W&B artifacts as kept checkpoints": {f"step-{int(file.stem[5:])}" for file in files("step-*.pt")}
+        <= {alias for part in parts for artifact in part.artifacts for alias in artifact.aliases},
         "W&B rows": all(
             {step: value for part in parts for step, value in part.series(key).items()} == whole.series(key)
             for key in ("train/loss", "val/accuracy", "global/grad_norm")

@@ -2,12 +2,14 @@
 
 Two copies train at the same time, one thread each, online to a stand-in of their own. One stand-in fails for 30 s.
 The other copy is the control, so the machine's noise falls on both. The fault "none" shows what noise is left.
+It exits with 1 if training slows by 5% or more.
 """
 
 import argparse
 import contextlib
 import multiprocessing
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -15,11 +17,11 @@ import trackdiag
 from benchmarks.scratch import scratch
 from tests.support.stand_in import StandIn
 
-SECONDS = 30
+SECONDS, LEAST_PACE = 30, 0.95
 FAULTS = {"none": (None, 0), "503": (503, 0), "429": (429, 0), "gone": ("gone", 0), "slow": (None, SECONDS)}
 
 
-def train(folder, variables, steps, start):
+def train(folder, overrides, variables, steps, start):
     os.environ.update(variables, OMP_NUM_THREADS="1")
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -36,7 +38,7 @@ def train(folder, variables, steps, start):
         contextlib.redirect_stdout(log),
         contextlib.redirect_stderr(log),
     ):
-        main(["train", "steps=1000000", "device=cpu", f"hydra.run.dir={folder}"])
+        main(["train", "steps=1000000", "device=cpu", *overrides, f"hydra.run.dir={folder}"])
 
 
 def steps_in(seconds, counters):
@@ -45,11 +47,11 @@ def steps_in(seconds, counters):
     return [counter.value - earlier for counter, earlier in zip(counters, before, strict=True)]
 
 
-def measure(fault):
+def measure(fault, overrides):
     context = multiprocessing.get_context("spawn")
     servers, counters, start = [StandIn(), StandIn()], [context.RawValue("q") for _ in range(2)], context.Barrier(3)
     jobs = [
-        context.Process(target=train, args=(folder, server.variables, counter, start))
+        context.Process(target=train, args=(folder, overrides, server.variables, counter, start))
         for folder, server, counter in zip(("run", "control"), servers, counters, strict=True)
     ]
     for job in jobs:
@@ -74,14 +76,18 @@ def measure(fault):
         f"{Path('run.log').read_text().count('TrackdiagWarning')} warnings",
         flush=True,
     )
+    return during[0] / during[1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", default=list(FAULTS), metavar="FAULT", help=", ".join(FAULTS))
-    for fault in parser.parse_args().faults:
+    parser.add_argument("--overrides", nargs="*", default=[], help="diagnostics.every=1 fills the backlog")
+    options, paces = parser.parse_args(), []
+    for fault in options.faults:
         with scratch(TRACKDIAG_REDUCER="fused"):
-            measure(fault)
+            paces.append(measure(fault, options.overrides))
+    sys.exit(min(paces) < LEAST_PACE)
 
 
 if __name__ == "__main__":

@@ -105,8 +105,8 @@ class Contender:
         return stored / self.steps, sum(record.history.ByteSize() for record in records(sent)) / self.steps
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+def resident(field, pid="self"):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def race(contenders, seconds):

@@ -1,6 +1,7 @@
 """python -m benchmarks.scale [PART ...]: unsampled steps, many tensors, many samples and the page."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from torch import nn
 import trackdiag
 from benchmarks.overhead import resident
 from benchmarks.scratch import scratch
+from tests.support.processes import descendants
 
 
 def stack(layers, width=8):
@@ -84,6 +86,10 @@ def in_a_new_process(code):
     return f"{time.perf_counter() - began:.1f} s and {int(done.stdout.split()[-1]) * 1024 / 1e6:.0f} MB"
 
 
+def in_wandbs_service():
+    return sum(resident("VmRSS", pid) for pid in descendants(os.getpid()))
+
+
 def samples(count=100_000):
     import wandb
 
@@ -98,10 +104,11 @@ def samples(count=100_000):
                 monitor.flush()
                 loading = in_a_new_process("import trackdiag; trackdiag.load('samples').reports[-1]")
                 reporting = in_a_new_process("from trackdiag.cli import main; main(['report', 'samples'])")
+                size = Path("samples/record.sqlite").stat().st_size
                 print(
-                    f"{monitor.step:7} samples: {1e4 * seconds / count:.2f} ms each, "
-                    f"{resident('VmRSS') / 1e6:.1f} MB resident, a record of "
-                    f"{Path('samples/record.sqlite').stat().st_size / 1e6:.0f} MB; load {loading}, report {reporting}",
+                    f"{monitor.step:7} samples: {1e4 * seconds / count:.2f} ms each, {resident('VmRSS') / 1e6:.1f} MB "
+                    f"resident and {in_wandbs_service() / 1e6:.1f} MB in W&B's service, a record of "
+                    f"{size / 1e6:.0f} MB; load {loading}, report {reporting}",
                     flush=True,
                 )
 

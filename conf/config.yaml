@@ -53,6 +53,8 @@ wandb:
   tags: []
 
 hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S_%f} # the jobs of an array start in the same second
   callbacks:
     compare: # after a --multirun
       _target_: trackdiag.training.sweeps.Compare

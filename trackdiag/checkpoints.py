@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import os
@@ -63,6 +64,9 @@ def _read(file: Path) -> dict[str, Any]:
             f"{file} holds objects other than tensors and plain values, and was not loaded"
         ) from None
     except Exception as error:
+        # A busy file system or a lack of memory is no reason to give up a checkpoint. A torn zip can seek wrongly.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise InputError(f"{file} cannot be read now ({error!r}). Try again, or remove it") from None
         raise DamagedCheckpoint(f"{file} is damaged, or is not a checkpoint ({error})") from None
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("format_version"), int):
         raise DamagedCheckpoint(f"{file} is not a trackdiag checkpoint")
@@ -132,9 +136,11 @@ def save(folder: Path, state: Mapping[str, Any], summary: Mapping[str, Any], kee
     return file
 
 
-def discard_after(folder: Path, step: int) -> None:
-    """Set aside the damaged checkpoints that a resume passed over, so that they are not kept in place of whole ones."""
-    for file in saved(folder):
-        if step_of(file) > step:
-            file.replace(file.with_suffix(".damaged"))
-            file.with_suffix(".json").unlink(missing_ok=True)
+def set_aside_after(folder: Path, step: int) -> None:
+    """Rename those that a resume from `step` passed over, so that they are not kept in place of whole ones."""
+    passed_over = [file for file in saved(folder) if step_of(file) > step]
+    for earlier in list(folder.glob("step-*.damaged")) if passed_over else ():
+        earlier.unlink()
+    for file in passed_over:
+        file.replace(file.with_suffix(".damaged"))
+        file.with_suffix(".json").unlink(missing_ok=True)

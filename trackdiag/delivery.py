@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from trackdiag.sinks import Sink
 from trackdiag.sinks.record import RecordSink
 from trackdiag.store.folders import new_folder
 from trackdiag.store.history import History
+from trackdiag.store.record_format import DamagedRecord
 
 
 class Delivery:
@@ -44,10 +46,21 @@ class Delivery:
         if ranks.will_write():  # now, so that a folder which cannot be written fails at the call
             self._open_record()
 
-    def resume(self, step: int) -> None:
-        if self._record is not None:
-            self._record.resume(step)
-            self.diagnosis.resume(self._record.read())
+    def state_dict(self) -> dict[str, Any]:
+        if self._record is None:
+            return {}
+        return {"record": self._record.id, "findings": len(self.diagnosis.findings)}
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        if self._record is None:
+            return
+        try:
+            if self._record.resume(state["step"], state.get("record"), state.get("findings")):
+                history = self._record.read()
+                self.diagnosis.resume(history)
+                self.latest = next(map(history.report, history.sample_steps()[-1:]), None)
+        except (DamagedRecord, OSError, sqlite3.Error) as error:
+            self._notices.fault("going on with the local record", error)
 
     def read_record(self) -> History | None:
         return None if self._record is None else self._record.read()
@@ -118,7 +131,7 @@ class Delivery:
                 if self._record is None:
                     self._open_record()
                 if self._record is not None:
-                    self._record.describe(**self._meta)
+                    self._record.describe(id=self._record.id, **self._meta)
 
     @contextlib.contextmanager
     def _guard(self, what: str) -> Iterator[None]:

@@ -156,7 +156,14 @@ class Monitor:
         if self._sampler is None:
             raise RuntimeError("this monitor is closed")
         self._drain()
-        return {"version": STATE_VERSION, "alarm": dict(vars(self._alarm)), **self._sampler.state_dict()}
+        return {
+            "version": STATE_VERSION,
+            "alarm": dict(vars(self._alarm)),
+            "logged": [self._logged_at[0], sorted(self._logged_at[1]), self._logs_mid_step],
+            "wandb": {} if self._wandb is None else self._wandb.state_dict(),
+            **self._delivery.state_dict(),
+            **self._sampler.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`, before the first step. A record in `dir` is continued from that step."""
@@ -166,7 +173,11 @@ class Monitor:
             raise InputError("this is not the state_dict of a trackdiag Monitor")
         refuse_newer("this state_dict", "monitor", state["version"], STATE_VERSION)
         self._sampler.load_state_dict(dict(state))
-        self._delivery.resume(state["step"])
+        self._delivery.resume(state)
+        if self._wandb is not None:
+            self._wandb.resume(state.get("wandb", {}), self.findings)
+        step, keys, self._logs_mid_step = state.get("logged", (0, (), False))
+        self._logged_at = step, frozenset(keys)
         vars(self._alarm).update(state["alarm"])
 
     def mark_checkpoint(self, path: str | os.PathLike[str]) -> None:

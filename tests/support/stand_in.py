@@ -28,7 +28,7 @@ class StandIn:
     def __init__(self):
         self.calls = defaultdict(list)  # each GraphQL operation's variables
         self.history = defaultdict(dict)  # by run, then by line number
-        self.endings, self.files, self.presets = {}, {}, {}
+        self.endings, self.files, self.presets, self.summaries = {}, {}, {}, {}
         self.trials = []  # the settings that an agent is still to be given
         self.refuse, self.delay = None, 0.0  # an HTTP status or "gone", and seconds
         self.refuse_presets = False
@@ -95,6 +95,8 @@ class StandIn:
         if path.endswith("/file_stream"):
             run, chunk = path.split("/")[-2], request.get("files", {}).get("wandb-history.jsonl", {})
             self.history[run].update(enumerate(map(json.loads, chunk.get("content", [])), chunk.get("offset", 0)))
+            for summary in request.get("files", {}).get("wandb-summary.json", {}).get("content", []):
+                self.summaries[run] = summary
             self.endings.setdefault(run, {}).update({k: request[k] for k in ("exitcode", "preempting") if k in request})
             return {"exitcode": None, "limits": {}}
         operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
@@ -120,7 +122,8 @@ class StandIn:
             case "RunResumeStatus":
                 rows = self.rows(given["name"]) if given["name"] in self.history else None
                 bucket = rows is not None and {
-                    "id": given["name"], "name": given["name"], "summaryMetrics": "{}", "config": "{}",
+                    "id": given["name"], "name": given["name"], "config": "{}",
+                    "summaryMetrics": self.summaries.get(given["name"], "{}"),
                     "historyLineCount": len(rows), "logLineCount": 0, "eventsLineCount": 0, "eventsTail": "[]",
                     "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]), "wandbConfig": '{"t": 1}',
                 }  # fmt: skip

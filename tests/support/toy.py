@@ -39,6 +39,23 @@ def dropout_mlp(width: int = 16):
     return nn.Sequential(nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 3))
 
 
+class CentredLoss(nn.Module):
+    """A loss with state, and with an argument whose keys are not strings."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.weight = torch.tensor([weights[label] for label in range(3)])
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, logits, labels):
+        self.centre = self.centre.lerp(logits.detach().mean(0), 0.1)
+        return nn.functional.cross_entropy(logits - self.centre, labels, self.weight)
+
+
+def loader():
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data()[0]), batch_size=4, num_workers=1)
+
+
 CUSTOM = [
     "task=custom",
     "task.model._target_=tests.support.toy.dropout_mlp",

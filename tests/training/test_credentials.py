@@ -10,8 +10,8 @@ TOKEN = "hf_0123456789abcdef"
 JOB = *CUSTOM, "task.data._target_=tests.training.test_credentials.private_data", "steps=2", "hydra.run.dir=run"
 
 
-def private_data(hf_token, url=TOKEN):
-    assert hf_token == TOKEN and TOKEN in url
+def private_data(hf_token=TOKEN, url=TOKEN, login=TOKEN):
+    assert hf_token == login == TOKEN and TOKEN in url
     return data()
 
 
@@ -24,6 +24,7 @@ def test_a_secret_from_the_environment_is_stored_nowhere_and_serves_a_resume(wri
     monkeypatch.setenv("TOKEN", TOKEN)
     url = "+task.data.url='https://${task.data.hf_token}@host'"
     assert trackdiag_train(*JOB, f"+task.data.hf_token='{written}'", url) == 0
+    assert trackdiag_train(*JOB, f"+task.data.login='{written}'", "hydra.run.dir=by its variable") == 0
     assert trackdiag_train("resume=run", "steps=3") == 0
     assert trackdiag.load_checkpoint("run")["config"]["task"]["data"]["hf_token"] == written and not files_with(TOKEN)
 
@@ -38,10 +39,11 @@ def test_a_secret_that_is_written_out_is_refused_before_it_is_stored(override, m
     assert "task.data.hf_token=${oc.env:NAME}" in told and TOKEN not in told and not list(Path().iterdir())
 
 
-def test_a_secret_in_a_config_file_is_refused_too(capsys):
+@pytest.mark.parametrize("many", [(), ("-m", "seed=0,1")])
+def test_a_secret_in_a_config_file_is_refused_too(many, capsys):
     Path("own/optimizer").mkdir(parents=True)
     Path("own/optimizer/mine.yaml").write_text(f"_target_: torch.optim.SGD\npassword: {TOKEN}\n")
-    assert trackdiag_train("optimizer=mine", "--config-dir", "own") == 2
+    assert trackdiag_train("optimizer=mine", "--config-dir", "own", *many) == 2
     assert "optimizer.password is a secret" in capsys.readouterr().err and len(files_with(TOKEN)) == 1
 
 

@@ -12,46 +12,12 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.support.jobs import JOB, assert_same_run, started
 from tests.support.offline import offline_runs
-from tests.support.toy import CUSTOM, ROOT, environment, mlp, python, trackdiag_train, train
-from trackdiag import InputError, TrackdiagWarning, load, load_checkpoint, watch
-
-JOB = *CUSTOM, "checkpoint.every=10", "diagnostics.every=7", "schedule.decay_steps=500"
-
-
-def assert_same_run(folder, unbroken):
-    ours, theirs = load_checkpoint(folder), load_checkpoint(unbroken)
-    assert ours["step"] == theirs["step"] and ours["scaler"] == theirs["scaler"]
-    assert all(torch.equal(tensor, theirs["model"][name]) for name, tensor in ours["model"].items())
-    assert load(folder).reports == load(unbroken).reports
-    assert load(folder).series("train/loss").values.tolist() == load(unbroken).series("train/loss").values.tolist()
-
-
-def started(*overrides, past=0, **variables):
-    """The example in a process of its own, once it has a checkpoint beyond step `past`."""
-    command = [sys.executable, ROOT / "train_example.py", *overrides]
-    process = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment(**variables)
-    )
-    deadline = time.monotonic() + 90
-    while not any(int(file.stem[5:]) > past for file in Path("run/checkpoints").glob("step-*.pt")):
-        assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return process
-
-
-@pytest.mark.parametrize("precision", ["float32", "float16"])
-def test_a_finished_run_is_extended_exactly_past_a_damaged_checkpoint(precision):
-    job = *JOB, f"precision={precision}", "wandb.mode=disabled"
-    assert trackdiag_train(*job, "steps=50", "hydra.run.dir=unbroken") == 0
-    assert trackdiag_train(*job, "steps=30", "hydra.run.dir=my runs/a=ü") == 0
-    os.truncate("my runs/a=ü/checkpoints/step-000030.pt", 500)
-    with pytest.warns(TrackdiagWarning, match="Passing over"):
-        assert trackdiag_train("resume=my runs/a=ü", "steps=50") == 0
-    assert_same_run("my runs/a=ü", "unbroken")
+from tests.support.processes import kill_all
+from tests.support.toy import CUSTOM, ROOT, environment, python, trackdiag_train
+from trackdiag import load, load_checkpoint
 
 
 def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
@@ -59,7 +25,7 @@ def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
     for _ in range(2):
         with started(*arguments, past=step) as process:
             time.sleep(chance.uniform(0, 0.1))
-            process.kill()
+            kill_all(process)
         arguments, step = ("resume=run",), load_checkpoint("run")["step"]
         assert step < 600 and load("run").reports[-1].tensors
     assert trackdiag_train("resume=run") == 0
@@ -69,6 +35,8 @@ def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
     assert {step for part in parts for step in part.series("train/loss")} == set(range(1, 601))
     assert {step for part in parts for step in part.series("global/grad_norm")} == set(load("run").steps)
     assert len({part.file.name for part in parts}) == 1
+    logged = {alias for part in parts for artifact in part.artifacts for alias in artifact.aliases}
+    assert {f"step-{int(file.stem[5:])}" for file in Path("run/checkpoints").glob("*.pt")} <= logged
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -90,37 +58,27 @@ def test_a_signal_saves_a_checkpoint_and_the_online_run_goes_on(number, code, st
         assert len(stand_in.history) == 1 and list(stand_in.series("train/loss")) == list(range(1, step + 6))
 
 
-@pytest.mark.parametrize(
-    ("overrides", "words"),
-    [
-        (["resume=run", "norm.placement=post"], "norm.placement=post does not fit"),
-        (["resume=run", "task.model.width=8"], "task.model.width=8 does not fit"),
-        (["resume=run", "task=digits"], "task=digits does not fit"),
-        (["resume=run", "steps=1"], "steps=1 is less than the 2"),
-        (["hydra.run.dir=run", "seed=5"], "already holds a run"),
-    ],
-)
-def test_what_cannot_fit_a_run_is_refused_by_name_and_changes_nothing(overrides, words, capsys):
-    assert trackdiag_train(*JOB, "+task.model.width=16", "steps=2", "wandb.mode=disabled", "hydra.run.dir=run") == 0
-    before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
-    assert trackdiag_train(*overrides) == 2 and words in capsys.readouterr().err
-    assert before == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+def test_rows_and_checkpoints_lost_to_a_kill_during_the_close_are_sent_by_the_resume(stand_in):
+    with started(*JOB, "steps=100000", "hydra.run.dir=run", **stand_in.variables) as process:
+        stand_in.refuse = 503
+        process.terminate()
+        while json.loads(Path("run/run.json").read_text())["status"] == "running":
+            assert process.poll() is None
+            time.sleep(0.01)
+        kill_all(process)
+    stand_in.refuse, step = None, load_checkpoint("run")["step"]
+    python(ROOT / "train_example.py", "resume=run", f"steps={step + 1}", **stand_in.variables)
+    assert sorted(stand_in.series("train/loss")) == list(range(1, step + 2))
+    assert f"artifact/step-{step:06d}.pt" in stand_in.files
+    assert json.loads(Path("run/run.json").read_text())["unsent"] == 0
 
 
-def test_a_plain_watch_goes_on_from_its_state():
-    with watch(model := mlp(), every=5, dir="record") as monitor:
-        optimizer = train(model, 7)
-        torch.save(monitor.state_dict(), "state.pt")
-        train(model, 9, optimizer)  # lost with the process
-    with watch(model, every=5, dir="record", strict=True) as monitor:
-        monitor.load_state_dict(torch.load("state.pt", weights_only=True))
-        train(model, 4)
-        with pytest.raises(RuntimeError, match="before any step"):
-            monitor.load_state_dict(monitor.state_dict())
-    assert load("record").steps == (1, 2, 4, 5, 10) and not load("record").reports[-1].withheld
-    with watch(model, dir="other") as monitor, pytest.raises(InputError, match="format version 9"):
-        train(model, 0)
-        monitor.load_state_dict({"version": 9})
+def test_a_signal_to_the_whole_job_spares_the_loaders_workers_until_the_checkpoint_is_saved():
+    job = *JOB, "task.data._target_=tests.support.toy.loader", "wandb.mode=disabled"
+    with started(*job, "steps=100000", "hydra.run.dir=run") as process:
+        os.killpg(process.pid, signal.SIGTERM)
+        told = process.communicate(timeout=90)[1]
+    assert process.returncode == 143 and f"stopped after step {load_checkpoint('run')['step']}" in told, told
 
 
 @pytest.mark.parametrize("refuse", [429, 503, "gone", "slow"])

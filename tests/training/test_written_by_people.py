@@ -28,8 +28,9 @@ def config_of(content, *overrides):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("0.001", "1e-3").replace("null", "None").encode(),
+        f"---\n# für mich\n{CLEAN}".encode(),
     ],
-    ids=["bom", "crlf", "python spellings"],
+    ids=["bom", "crlf", "python spellings", "lines above the package line"],
 )
 def test_a_file_as_it_is_saved_gives_the_clean_result(content):
     assert config_of(content) == config_of(CLEAN.encode()) != 2

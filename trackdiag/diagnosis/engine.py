@@ -117,10 +117,9 @@ class Diagnosis:
         steps = record.sample_steps()
         for step in dict.fromkeys([*steps[:FIRST_REPORTS], *steps[-LAST_REPORTS:]]):
             self._trace.add(record.report(step, histograms=False))
-        for key, series in record.logged.items():
-            count = len(series.steps)
-            for i in (*range(min(count, FIRST_VALUES)), *range(max(FIRST_VALUES, count - LAST_VALUES), count)):
-                self._trace.logged.add(int(series.steps[i]), {key: float(series.values[i])})
+        for key in record.logged:
+            for step, value in record.logged.ends(key, FIRST_VALUES, LAST_VALUES):
+                self._trace.logged.add(step, {key: value})
 
     def _look(self) -> tuple[Finding, ...]:
         self._unseen_logs, known = 0, len(self.findings)

@@ -11,6 +11,7 @@ import json
 import os
 import sqlite3
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ class RecordSink:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._lock = claim(folder, ".record.lock")
+        self.id = uuid.uuid4().hex  # a monitor's state names it, so that it is never loaded into another run's record
         self._connection: sqlite3.Connection | None = None
         self._committed_at = -_RAPID_SECONDS
         self._ids: dict[tuple[str, str], int] = {}
@@ -42,18 +44,43 @@ class RecordSink:
                 self._lock.release()
                 raise InputError(f"cannot write to the folder {folder}: {error}") from None
 
-    def resume(self, step: int) -> None:
-        """Go on with the record that is there, less what a lost process wrote after `step`."""
-        connection = self._connect(keep=True)
-        for table in record_format.TABLES_BY_STEP:
-            connection.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
-        connection.commit()
+    def resume(self, step: int, id_: str | None, findings: int | None) -> bool:
+        """Go on with the record that is there, as it was at `step`, when it had that many `findings`.
+
+        One that is damaged or is another run's is set aside for a new one, and the result is then False.
+        """
+        self.id = id_ or self.id
+        try:
+            connection = self._connect(keep=True)
+            for (text,) in connection.execute("SELECT value FROM meta WHERE key = 'id'").fetchall():
+                if id_ not in (None, json.loads(text)):
+                    return self._start_again("the record of another run")
+                self.id = json.loads(text)
+            with self._whole_or_not_at_all():
+                for table in record_format.TABLES_BY_STEP:
+                    connection.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
+                # The last look at a run that was stopping saw less than the next sample will.
+                later = "SELECT rowid FROM findings ORDER BY rowid LIMIT -1 OFFSET ?"
+                if findings is not None:
+                    connection.execute(f"DELETE FROM findings WHERE rowid IN ({later})", (findings,))
+                connection.commit()
+        except sqlite3.OperationalError:  # a full disk or a lock, and no fault of the file's
+            raise
+        except (sqlite3.DatabaseError, record_format.DamagedRecord):
+            return self._start_again("a damaged record")
+        return True
+
+    def _start_again(self, what: str) -> bool:
+        self._disconnect()
+        self._set_aside(what)
+        self._connect()
+        return False
 
     def _connect(self, keep: bool = False) -> sqlite3.Connection:
         if self._connection is not None:
             return self._connection
         if self.path.exists() and not keep:
-            self._set_aside()
+            self._set_aside("the record of an earlier run")
         if not self.path.exists():
             draft = self.path.with_suffix(".draft")  # so that a record never exists without its tables
             draft.unlink(missing_ok=True)
@@ -61,7 +88,11 @@ class RecordSink:
                 connection.executescript("PRAGMA journal_mode = OFF;" + record_format.SCHEMA)
             os.replace(draft, self.path)
         connection = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, check_same_thread=False)
-        record_format.check(connection, self.path)
+        try:
+            record_format.check(connection, self.path)
+        except Exception:
+            connection.close()
+            raise
         self._connection = connection
         self._read_ids()
         return connection
@@ -69,12 +100,12 @@ class RecordSink:
     def _read_ids(self) -> None:
         self._ids = {(kind, name): id_ for id_, kind, name in self._connect().execute("SELECT * FROM names")}
 
-    def _set_aside(self) -> None:
+    def _set_aside(self, what: str) -> None:
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self.path)) as earlier:
             earlier.execute("PRAGMA user_version")  # rolls back the journal of a killed writer, before the rename
         aside = next(p for n in itertools.count(1) if not (p := self.path.with_suffix(f".{n}.sqlite")).exists())
         self.path.rename(aside)
-        warn(f"{self.path.parent} held the record of an earlier run, which is now {aside.name}")
+        warn(f"{self.path.parent} held {what}, which is now {aside.name}")
 
     def _id(self, kind: str, name: str) -> int:
         id_ = self._ids.get((kind, name))
@@ -149,7 +180,10 @@ class RecordSink:
         try:
             self.flush()
         finally:
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
+            self._disconnect()
             self._lock.release()
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from trackdiag.notices import InputError
 from trackdiag.records import Series
 from trackdiag.store import record_format
 
@@ -67,7 +66,7 @@ def _told_plainly(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.DatabaseError as error:
-        raise InputError(f"{path} is damaged, or is not a trackdiag record: {error}") from None
+        raise record_format.DamagedRecord(f"{path} is damaged, or is not a trackdiag record: {error}") from None
 
 
 def _connect(path: Path) -> sqlite3.Connection:

@@ -25,9 +25,14 @@ class LoggedValues(Mapping[str, Series]):
 
     def last(self, key: str) -> tuple[int, float]:
         """(step, value)"""
-        sql = "SELECT step, value FROM logged WHERE name = ? ORDER BY step DESC LIMIT 1"
-        ((step, value),) = self._database.query(sql, self._ids[key])
-        return step, number(value)
+        return self.ends(key, 0, 1)[0]
+
+    def ends(self, key: str, first: int, last: int) -> list[tuple[int, float]]:
+        """The (step, value) of so many at each end, in order, with none twice."""
+        sql = "SELECT step, value FROM logged WHERE name = ? ORDER BY step {} LIMIT ?"
+        query, id_ = self._database.query, self._ids[key]
+        points = dict(query(sql.format("ASC"), id_, first) + query(sql.format("DESC"), id_, last))
+        return [(step, number(points[step])) for step in sorted(points)]
 
     def by_step(self) -> Iterator[tuple[int, dict[str, float]]]:
         pages = self._database.pages("SELECT step, name, value FROM logged WHERE 1", ("step", "name"))

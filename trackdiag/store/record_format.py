@@ -47,12 +47,16 @@ COMMIT;
 """
 
 
+class DamagedRecord(InputError):
+    pass
+
+
 def check(connection: sqlite3.Connection, path: Path) -> None:
     """Refuse a file that is not a record, or is one of a later format."""
     connection.execute("PRAGMA trusted_schema = OFF")
     application, version = (connection.execute(f"PRAGMA {p}").fetchone()[0] for p in ("application_id", "user_version"))
     if application != APPLICATION_ID:
-        raise InputError(f"{path} is not a trackdiag record")
+        raise DamagedRecord(f"{path} is not a trackdiag record")
     refuse_newer(path, "record", version, FORMAT_VERSION)
 
 

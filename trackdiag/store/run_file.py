@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from trackdiag.notices import InputError, refuse_newer
 from trackdiag.store.atomic import write_atomically
 
@@ -29,11 +31,22 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def update(folder: Path, **fields: Any) -> None:
+    if "config" in fields:  # JSON would turn the keys of {0: 1.0, 1: 5.0} into strings
+        is_plain = json.loads(json.dumps(fields["config"])) == fields["config"]
+        fields["config_yaml"] = None if is_plain else yaml.safe_dump(fields["config"], sort_keys=False)
     text = json.dumps({**read(folder), "format_version": FORMAT_VERSION, **fields}, indent=1)
     try:
         write_atomically(folder / FILE_NAME, lambda stream: stream.write(text.encode()))
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def config_of(content: Mapping[str, Any]) -> dict[str, Any] | None:
+    return yaml.safe_load(content["config_yaml"]) if content.get("config_yaml") else content.get("config")
+
+
+def already_used(folder: object) -> InputError:
+    return InputError(f"{folder} already holds a run. Go on with it by resume={folder}, or choose a new folder")
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -44,9 +44,15 @@ def plain(cfg: Any) -> dict[str, Any]:
 
 def shareable(cfg: Any) -> dict[str, Any]:
     """`plain`, for W&B and the run's files: a secret stays the interpolation that it was, or is left out."""
-    values = plain(cfg)
-    hidden = credentials.Secrets(values).hidden(values, OmegaConf.to_container(OmegaConf.structured(cfg)))
-    return _as_json(hidden)
+    return _as_json(secrets_of(cfg).hidden(plain(cfg), _as_written(cfg)))
+
+
+def secrets_of(cfg: Any) -> credentials.Secrets:
+    return credentials.Secrets(plain(cfg), _as_written(cfg))
+
+
+def _as_written(cfg: Any) -> Any:
+    return OmegaConf.to_container(OmegaConf.structured(cfg))
 
 
 def _as_json(value: Any) -> Any:

@@ -11,7 +11,13 @@ from trackdiag.notices import InputError
 
 HIDDEN = "<secret>"
 _NAME = re.compile(r"(^|[._])(api_?key|secret(_key|_access_key)?|password|(access|auth|hf|hub)_token)$", re.IGNORECASE)
+_VARIABLE = re.compile(r"(?i)\$\{oc\.env:\s*(\w*(?:token|key|secret|password))\b")
 _SHORTEST = 8  # a shorter one could be part of an innocent value
+
+
+def _is_secret(key: str, value: str) -> bool:
+    """A plain `token` is Hugging Face's name for one, but a short one is more likely a word of a vocabulary."""
+    return bool(_NAME.search(key)) or (key.rpartition(".")[2] == "token" and len(value) >= 20)
 
 
 def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -27,11 +33,13 @@ def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 class Secrets:
-    """W&B's key, and those values of a resolved config whose names say that they are secret."""
+    """W&B's key, and those of a config's resolved `values` whose keys, or variables as `written`, say so."""
 
-    def __init__(self, values: Any = None) -> None:
-        named = [text for path, text in _texts(values) if _NAME.search(path)]
-        self._known = [text for text in (*named, os.environ.get("WANDB_API_KEY", "")) if len(text) >= _SHORTEST]
+    def __init__(self, values: Any = None, written: Any = None) -> None:
+        named = [text for path, text in _texts(values) if _is_secret(path, text)]
+        variables = [name for _, text in _texts(written) for name in _VARIABLE.findall(text)]
+        found = (*named, *(os.environ.get(name, "") for name in (*variables, "WANDB_API_KEY")))
+        self._known = [text for text in found if len(text) >= _SHORTEST]
 
     def scrubbed(self, text: str) -> str:
         for secret in self._known:
@@ -49,7 +57,7 @@ class Secrets:
         if isinstance(value, list):
             written = written if isinstance(written, list) else [None] * len(value)
             return [self.hidden(item, own, name) for item, own in zip(value, written, strict=True)]
-        if not (isinstance(value, str) and value and (_NAME.search(name) or self.scrubbed(value) != value)):
+        if not (isinstance(value, str) and value and (_is_secret(name, value) or self.scrubbed(value) != value)):
             return value
         return written if isinstance(written, str) and "${" in written and self.scrubbed(written) == written else HIDDEN
 

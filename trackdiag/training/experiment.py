@@ -41,17 +41,20 @@ def experiment(cfg: Any) -> Iterator[Any]:
         with wandb.init(mode="disabled") as run:
             yield run
         return
-    values, known = config.shareable(cfg), Secrets(config.plain(cfg))
+    values, known = config.shareable(cfg), config.secrets_of(cfg)
     folder = run_folder(values)
     with contextlib.ExitStack() as stack:
         stack.callback(claim(folder, ".run.lock").release)
         earlier = run_file.read(folder)
         if earlier and not values.get("resume"):
-            raise InputError(f"{folder} already holds a run. Go on with it by resume={folder}, or choose a new folder")
+            raise run_file.already_used(folder)
         identity = earlier.get("wandb") or _identity(values, folder)
         # Before the run opens, which takes seconds, so that a job killed then can be resumed.
         choices = earlier.get("choices", multirun.choices())
-        run_file.update(folder, config=values, choices=choices, wandb=identity, status="running", error=None)
+        unsent = 1 + earlier.get("unsent", earlier.get("status") == "running")
+        run_file.update(
+            folder, config=values, choices=choices, wandb=identity, status="running", error=None, unsent=unsent
+        )
         try:
             run = open_run(folder, identity, values, str(_options(values).get("mode") or "auto").lower(), bool(earlier))
         except InputError:
@@ -73,7 +76,9 @@ def experiment(cfg: Any) -> Iterator[Any]:
         finally:
             with contextlib.suppress(InputError):  # a full disk must not hide the error that it caused
                 run_file.update(folder, **ending)
-            close_run(run, exit_code)
+            if close_run(run, exit_code):
+                with contextlib.suppress(InputError):
+                    run_file.update(folder, unsent=run_file.read(folder).get("unsent", 1) - 1)
 
 
 def _ending(error: BaseException, known: Secrets) -> tuple[dict[str, Any], int]:

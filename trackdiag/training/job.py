@@ -1,4 +1,4 @@
-"""One training job: the loop, its checkpoints, and its resumption."""
+"""One training job: what its config builds, and the loop."""
 
 from __future__ import annotations
 
@@ -18,17 +18,16 @@ from trackdiag.diagnosis.engine import chosen_rules
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.sinks.tensorboard import TensorBoardSink
-from trackdiag.sinks.wandb.checkpoints import log_checkpoint
 from trackdiag.store import run_file
 from trackdiag.store.history import load
 from trackdiag.store.runs import find_runs
-from trackdiag.training import config, console, multirun, ranks, resume, signals
+from trackdiag.training import config, console, multirun, ranks, signals
 from trackdiag.training.experiment import run_folder
+from trackdiag.training.resume import Resumption
+from trackdiag.training.saving import Saver
 from trackdiag.training.schedule import rate_factor
 from trackdiag.training.state import TrainingState
 from trackdiag.training.task import Task
-from trackdiag.training.upload import catch_up
-from trackdiag.views import tables
 from trackdiag.views.page import write_page
 from trackdiag.watching import checked_signals
 
@@ -46,8 +45,7 @@ class Job:
         config.check(cfg)
         self._stored_config = config.shareable(cfg)
         self.cfg = cfg = OmegaConf.create(config.plain(cfg))
-        self._was_killed = bool(cfg.resume) and run_file.read(Path(cfg.resume).expanduser()).get("status") == "running"
-        self._checkpoint = resume.checkpoint_for(cfg, self._stored_config)
+        self._resumption = None if cfg.resume is None else Resumption(cfg, self._stored_config)
         self._device = ranks.choose_device(cfg.device)
         _seed(cfg.seed)
         self.task: Task = config.build(cfg, "task")
@@ -75,17 +73,18 @@ class Job:
         self.step = 0
         self.metrics: dict[str, float] = {}
         self._folder: Path | None = None
-        self._cannot_save = False
         if ranks.world_size() > 1:
             if not self.task.supports_ranks:
                 raise InputError("this task runs in one process only; start it without torchrun")
             ranks.join(self._device)
             self.task.model = nn.parallel.DistributedDataParallel(self.model)
             _seed((cfg.seed + ranks.rank()) % 2**32)  # the same weights, but not the same dropout
-        if self._checkpoint is not None:
-            self._restore(self._checkpoint)
+        self._restore()
 
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
+    def _restore(self) -> None:
+        checkpoint = None if self._resumption is None else self._resumption.checkpoint
+        if checkpoint is None:
+            return
         self._state.load_state_dict(checkpoint)
         self.step, self.metrics = checkpoint["step"], checkpoint["metrics"]
         lost = f". Not restored: {self.task.not_restored}" if self.task.not_restored else ""
@@ -94,7 +93,12 @@ class Job:
     def fit(self, monitor: Monitor, run: Any = None) -> None:
         """Train to `cfg.steps`. Checkpoints go into the monitor's folder, and to `run` as artifacts."""
         cfg, self._folder = self.cfg, monitor.dir
-        self._take_up(monitor, run)
+        if self._resumption is not None:
+            if self._resumption.read_again():
+                self._restore()
+            self._resumption.take_up(monitor, run)
+            self._resumption = None
+        saver = Saver(self._state, self._stored_config, monitor, run)
         quiet = ranks.rank() > 0 or multirun.is_multirun()
         latest: dict[str, Any] = dict(self.metrics)
         with signals.stop_requests() as requests, console.progress(self.step, cfg.steps, quiet) as show:
@@ -113,22 +117,9 @@ class Job:
                     self._stop_at_an_error(monitor, saving)
                 if saving:
                     self.metrics = {key: float(value) for key, value in latest.items()}
-                    self._save(monitor, run)
+                    saver.save(self.step, self.metrics, cfg.checkpoint.keep, is_last=self.step == cfg.steps)
                 if stop_signal:
                     signals.stop(stop_signal, f"stopped after step {self.step}. Go on with resume={self._folder}")
-
-    def _take_up(self, monitor: Monitor, run: Any) -> None:
-        checkpoint, self._checkpoint = self._checkpoint, None
-        if checkpoint is not None:
-            monitor.load_state_dict(checkpoint["monitor"])
-            isolation.set_random_state(checkpoint["random"][ranks.rank()])
-        elif self.cfg.resume is not None:
-            monitor.load_state_dict(monitor.state_dict())  # step 0: what the lost process recorded is dropped
-        if self.cfg.resume is not None and self._folder is not None and not ranks.rank():
-            checkpoints.discard_after(self._folder / checkpoints.FOLDER, self.step)
-            if run is not None and self._was_killed:
-                with isolation.isolated():
-                    catch_up(run, self._folder, self.step)
 
     def _train_step(self) -> dict[str, Any]:
         cfg, optimizer, scaler = self.cfg, self.optimizer, self._scaler
@@ -171,44 +162,6 @@ class Job:
     def _evaluate(self) -> dict[str, float]:
         with isolation.isolated(self.model):
             return dict(self.task.evaluate())
-
-    def _save(self, monitor: Monitor, run: Any) -> None:
-        random_states = ranks.gathered(isolation.random_state())
-        if ranks.rank() or self._folder is None:
-            return
-        if not self._state.is_finite():
-            say(f"the weights at step {self.step} hold NaN or inf, so they are not saved over the good checkpoints")
-            return
-        file = self._folder / checkpoints.FOLDER / checkpoints.file_name(self.step)
-        monitor.mark_checkpoint(file)
-        state = {
-            **self._state.state_dict(),
-            "monitor": monitor.state_dict(),
-            "random": random_states,
-            "config": self._stored_config,
-        }
-        value = self.metrics.get(self.task.metric, math.nan)
-        summary = {
-            "step": self.step,
-            "metrics": self.metrics,
-            "metric": self.task.metric,
-            "score": value if self.task.higher_is_better else -value,
-            "diagnostics": {} if monitor.latest is None else tables.digest(monitor.latest),
-        }
-        try:
-            checkpoints.save(file.parent, state, summary, self.cfg.checkpoint.keep)
-        except (OSError, RuntimeError) as error:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            message = f"the checkpoint of step {self.step} could not be written ({cause}); the earlier ones are whole"
-            if self.step == self.cfg.steps:
-                raise InputError(message) from None
-            if not self._cannot_save:
-                say(f"{message}. Training goes on, and each later one is tried")
-            self._cannot_save = True
-            return
-        self._cannot_save = False
-        if run is not None:
-            log_checkpoint(run, file)
 
     def summarise(self) -> float:
         """Print the closing summary. Returns the task's metric, which Hydra's sweepers can optimise."""

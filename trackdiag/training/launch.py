@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,15 +11,12 @@ from typing import Any
 
 import hydra
 import yaml
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from trackdiag.notices import InputError, say
-from trackdiag.store import run_file
-from trackdiag.training import config, hydra_patches, multirun, overrides, ranks, starting
-from trackdiag.training.credentials import Secrets
+from trackdiag.training import failures, hydra_patches, overrides, ranks, starting
 from trackdiag.training.messages import explained
 from trackdiag.training.sweeps import Compare
 
@@ -44,7 +39,7 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
         try:
             with hydra_patches.as_command_line([*arguments, *flags]):
-                hydra.main(str(CONF), config_name, version_base="1.3")(_tidy_on_refusal(job))()
+                hydra.main(str(CONF), config_name, version_base="1.3")(_tidied_on_failure(job))()
         finally:
             Compare.finish()
     except KeyboardInterrupt:
@@ -56,29 +51,13 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         sys.exit(2)
 
 
-def _tidy_on_refusal(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]:
+def _tidied_on_failure(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]:
     @functools.wraps(job)
     def run(cfg: DictConfig) -> Any:
         try:
             return job(cfg)
         except Exception as error:
-            folder = Path(HydraConfig.get().runtime.output_dir)
-            if multirun.is_multirun() and not run_file.read(folder):  # so that the comparison shows what became of it
-                with contextlib.suppress(InputError, OmegaConfBaseException):
-                    failure = {"status": "failed", "error": Secrets(config.plain(cfg)).described(error)}
-                    run_file.update(folder, config=config.shareable(cfg), choices=multirun.choices(), **failure)
-            # Hydra makes the folder before the job can look at its config.
-            elif (
-                isinstance(error, InputError)
-                and not ranks.rank()
-                and {file.name for file in folder.iterdir()} <= {".hydra", ".run.lock"}
-            ):
-                shutil.rmtree(folder / ".hydra", ignore_errors=True)
-                (folder / ".run.lock").unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    for empty in (folder, *folder.parents[:2]):
-                        if Path.cwd() in empty.parents or empty == folder:
-                            empty.rmdir()
+            failures.tidy_after(cfg, error)
             raise
 
     return run

@@ -5,10 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from trackdiag import checkpoints
+from trackdiag import checkpoints, isolation
+from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.store import run_file
 from trackdiag.training import credentials, ranks
+from trackdiag.training.catch_up import catch_up
 
 # Everything else decides what the weights and the optimizer's state mean.
 _MAY_CHANGE = (
@@ -25,7 +27,7 @@ _MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
 
 
 def stored_config(folder: Path) -> dict[str, Any]:
-    stored = run_file.read(folder).get("config")
+    stored = run_file.config_of(run_file.read(folder))
     if stored is None:
         why = f"it holds no {run_file.FILE_NAME}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"resume={folder} must be the folder of an earlier run, but {why}")
@@ -49,17 +51,53 @@ def _check_fits(folder: Path, wanted: dict[str, Any]) -> None:
         )
 
 
-def checkpoint_for(cfg: Any, wanted: dict[str, Any]) -> dict[str, Any] | None:
-    if cfg.resume is None:
-        return None
-    folder = Path(cfg.resume).expanduser()
-    _check_fits(folder, wanted)
-    if not checkpoints.saved(folder / checkpoints.FOLDER):
-        say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
-        return None
-    checkpoint = checkpoints.load_checkpoint(folder)
-    if cfg.steps < checkpoint["step"]:
-        raise InputError(f"steps={cfg.steps} is less than the {checkpoint['step']} that {folder} has done")
-    if len(checkpoint["random"]) != ranks.world_size():
-        raise InputError(f"the run in {folder} had {len(checkpoint['random'])} processes; resume it with as many")
-    return checkpoint
+class Resumption:
+    """The checkpoint that `cfg.resume` goes on from. It is None for a run that did not get as far as one."""
+
+    def __init__(self, cfg: Any, wanted: dict[str, Any]) -> None:
+        self._folder, self._steps = Path(cfg.resume).expanduser(), cfg.steps
+        _check_fits(self._folder, wanted)
+        self._files = self._saved()
+        self.checkpoint = self._read()
+
+    def _saved(self) -> list[Path]:
+        return checkpoints.saved(self._folder / checkpoints.FOLDER)
+
+    def _read(self) -> dict[str, Any] | None:
+        folder = self._folder
+        if not self._files:
+            say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
+            return None
+        checkpoint = checkpoints.load_checkpoint(folder)
+        if self._steps < checkpoint["step"]:
+            raise InputError(f"steps={self._steps} is less than the {checkpoint['step']} that {folder} has done")
+        if len(checkpoint["random"]) != ranks.world_size():
+            raise InputError(f"the run in {folder} had {len(checkpoint['random'])} processes; resume it with as many")
+        return checkpoint
+
+    def read_again(self) -> bool:
+        """Call it once the folder is locked. Until then, a pre-empted process may still have been saving."""
+        names = ranks.gathered([file.name for file in self._saved()])[0]  # rank 0 holds the lock
+        if not any(ranks.gathered(names != [file.name for file in self._files])):
+            return False
+        self._files = self._saved()
+        self.checkpoint = self._read()
+        return True
+
+    def take_up(self, monitor: Monitor, run: Any) -> None:
+        """Bring the record, the folder, W&B and the random state to where the checkpoint was."""
+        checkpoint, step = self.checkpoint, 0
+        if checkpoint is None:
+            monitor.load_state_dict({**monitor.state_dict(), "record": None})  # drops what the lost process recorded
+        else:
+            step = checkpoint["step"]
+            monitor.load_state_dict(checkpoint["monitor"])
+        if monitor.dir is not None and not ranks.rank():
+            checkpoints.set_aside_after(monitor.dir / checkpoints.FOLDER, step)
+            if step:  # a kill may have come between the checkpoint and its mark
+                monitor.mark_checkpoint(monitor.dir / checkpoints.FOLDER / checkpoints.file_name(step))
+            if run is not None:
+                with isolation.isolated():
+                    catch_up(run, monitor.dir)
+        if checkpoint is not None:
+            isolation.set_random_state(checkpoint["random"][ranks.rank()])

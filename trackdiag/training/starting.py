@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from trackdiag.notices import InputError
 from trackdiag.store import run_file
-from trackdiag.training import config, multirun, overrides, ranks, resume, schema
+from trackdiag.training import multirun, overrides, ranks, resume, schema
 
 _RESUMED = "trackdiag_resumed"
 
@@ -38,9 +39,8 @@ def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> 
         elif key not in ("resume", "hydra.run.dir"):
             kept.append(f"+{text}" if re.match(r"\+[^+]", text) else text)
     # Settings that are newer than the stored run keep their defaults.
-    defaults = {
-        k: v for k, v in config.plain(OmegaConf.load(conf / "config.yaml")).items() if k not in ("defaults", "hydra")
-    }
+    written: Any = OmegaConf.to_container(OmegaConf.load(conf / "config.yaml"))
+    defaults = {key: value for key, value in written.items() if key not in ("defaults", "hydra")}
     node = OmegaConf.merge(
         {"defaults": [schema.NAME, "_self_", {"override hydra/job_logging": "stdout"}]},
         defaults,
@@ -54,7 +54,8 @@ def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> 
 def _refuse_a_used_folder(arguments: list[str]) -> None:
     """Before Hydra writes its own files over the earlier run's."""
     for key, file in (("hydra.run.dir=", run_file.FILE_NAME), ("hydra.sweep.dir=", multirun.SWEEP_FILE)):
-        for folder in (overrides.value_of(text) for text in arguments if text.startswith(key)):
-            if folder and not ranks.rank() and os.path.exists(os.path.join(folder, file)):
-                go_on = f"Go on with it by resume={folder}, or choose" if file == run_file.FILE_NAME else "Choose"
-                raise InputError(f"{folder} already holds a run. {go_on} a new folder")
+        given = [overrides.value_of(text) for text in arguments if text.startswith(key)]
+        if given and (folder := given[-1]) and not ranks.rank() and os.path.exists(os.path.join(folder, file)):
+            if file == run_file.FILE_NAME:
+                raise run_file.already_used(folder)
+            raise InputError(f"{folder} already holds a sweep. Choose a new folder")

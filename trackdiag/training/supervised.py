@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_co
 from trackdiag import nested
 from trackdiag.capture.layers import unwrap
 from trackdiag.notices import InputError
+from trackdiag.training.loaders import shield_workers
 from trackdiag.training.task import Task
 
 _EVALUATION_BATCH = 512
@@ -33,6 +34,8 @@ class Supervised(Task):
             raise InputError(f"task.batch_size must be 1 or more, not {batch_size}")
         self.model, self._loss, self._batch_size = model, loss, batch_size
         self._train, self._val = _split(data)
+        for part in (self._train, self._val):
+            shield_workers(part)
         self.supports_ranks = _is_indexed(self._train)
         if not _is_indexed(self._train):
             self.not_restored = "the position in the training data, since it is an iterable and not a Dataset"
@@ -98,10 +101,13 @@ class Supervised(Task):
         return {"val/loss": loss / max(examples, 1), **({"val/accuracy": right / labels} if labels else {})}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"metric": self.metric, "higher_is_better": self.higher_is_better}
+        loss = {"loss": self._loss.state_dict()} if isinstance(self._loss, nn.Module) else {}
+        return {"metric": self.metric, "higher_is_better": self.higher_is_better, **loss}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.metric, self.higher_is_better = state["metric"], state["higher_is_better"]
+        if isinstance(self._loss, nn.Module) and "loss" in state:
+            self._loss.load_state_dict(state["loss"])
 
 
 def _call(model: nn.Module, inputs: Any) -> Any:

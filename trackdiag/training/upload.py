@@ -1,26 +1,19 @@
-"""Send a stored record to W&B: all of it afterwards, or the rows that a killed process lost."""
+"""`trackdiag upload`: send a stored record and its checkpoints to W&B."""
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import math
 import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
 import wandb
 
 from trackdiag import checkpoints
-from trackdiag.notices import InputError, Notices
+from trackdiag.notices import InputError
 from trackdiag.records import Report
-from trackdiag.sinks.keys import STEP
 from trackdiag.sinks.wandb.checkpoints import log_checkpoint
 from trackdiag.sinks.wandb.outbox import outbox_of
-from trackdiag.sinks.wandb.sink import WandbSink
-from trackdiag.store.history import History, load, stored_reports
+from trackdiag.sinks.wandb.replay import replaying, rows_from
+from trackdiag.store.history import History, load
 from trackdiag.store.runs import find_runs
 from trackdiag.training.wandb_run import close_run, open_run
 
@@ -43,7 +36,7 @@ def upload(path: str, project: str | None, entity: str | None) -> None:
             folder, identity, stored.info.get("config", {}), "offline" if offline else "online", patient=True
         )
         try:
-            _send(run, load(stored.folder), after=-1, until=math.inf, media=True)
+            _send(run, load(stored.folder))
             for file in checkpoints.saved(folder / checkpoints.FOLDER):
                 log_checkpoint(run, file)
             _wait(run)
@@ -51,43 +44,16 @@ def upload(path: str, project: str | None, entity: str | None) -> None:
             close_run(run)
 
 
-def catch_up(run: Any, folder: Path, step: int) -> None:
-    """A killed process takes its last rows with it. Send again those up to the `step` that the run resumes from."""
-    if not run.disabled and step:
-        _send(run, load(folder), after=_last_step_sent(run, folder), until=step, media=False)
-
-
-def _last_step_sent(run: Any, folder: Path) -> float:
-    """One less than the last seen, since a step's sample and its logged values may be separate rows."""
-    if not run.offline:
-        return run.summary.get(STEP, 0) - 1
-    steps = [0]
-    for file in folder.glob("wandb/offline-run-*/*.wandb"):
-        if file.parent != Path(run.dir).parent:
-            command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(file)]
-            for line in subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines():
-                if '"history"' in line and (step := json.loads(line).get("history", {}).get("item", {}).get(STEP)):
-                    steps.append(int(step))
-    return max(steps) - 1
-
-
-def _send(run: Any, history: History, after: float, until: float, media: bool) -> None:
-    sink = WandbSink(run, commit=True, name="", first_media=math.inf, notices=Notices(), flush=lambda: None)
-    sink.read_record = lambda: history
-    sink.attach(sys.maxsize)
-    outbox_of(run).paced = False
-    for count, report in enumerate(stored_reports(history, [s for s in history.steps if after < s <= until], True)):
-        if after < report.step <= until:
-            sink.log(dataclasses.replace(report, findings=()))
-        if media and count % 8 == 0:
-            _wait(run)
-    if media and history.findings:
-        sink.log(Report(history.findings[-1].step, findings=tuple(history.findings), sampled=False))
-    if media:
+def _send(run: Any, history: History) -> None:
+    with replaying(run, history) as sink:
+        for count, report in enumerate(rows_from(history)):
+            sink.log(report)
+            if count % 8 == 0:  # so that no backlog builds up, to be thinned
+                _wait(run)
+        if history.findings:
+            sink.log(Report(history.findings[-1].step, findings=tuple(history.findings), sampled=False))
         sink.close()
-    else:
-        sink.detach()
-        outbox_of(run).paced = not run.offline
+        _wait(run)
 
 
 def _wait(run: Any) -> None:

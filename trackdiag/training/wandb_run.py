@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import shlex
 from pathlib import Path
@@ -12,7 +11,7 @@ import wandb
 
 from trackdiag.notices import InputError, say
 from trackdiag.sinks.wandb.outbox import outbox_of
-from trackdiag.sinks.wandb.private import is_open
+from trackdiag.sinks.wandb.private import hush_debug_log, is_open
 from trackdiag.training.schema import Mode
 
 INIT_SECONDS, FINISH_SECONDS = 20.0, 45.0
@@ -66,9 +65,7 @@ def open_run(
         raise
     except (wandb.errors.UsageError, ValueError) as error:
         raise InputError(f"W&B refused the run's settings: {error}") from error
-    for handler in logging.getLogger("wandb").handlers:
-        if isinstance(handler, logging.FileHandler):  # on a full disk, each line of its debug log would print a trace
-            vars(handler)["handleError"] = lambda _record: None
+    hush_debug_log()
     if not run.disabled:
         outbox_of(run).live = True
         if not run.offline:
@@ -76,22 +73,24 @@ def open_run(
     return run
 
 
-def close_run(run: Any, exit_code: int = 0) -> None:
+def close_run(run: Any, exit_code: int = 0) -> bool:
+    """Returns whether W&B is known to have taken the run's last rows."""
     if not is_open(run):  # disabled, or the user has finished it
         run.finish()
-        return
-    files, notices = Path(run.dir).parent, outbox_of(run).notices
-    offline = run.offline
+        return False
+    files, outbox, offline = Path(run.dir).parent, outbox_of(run), run.offline
     try:
         run.finish(exit_code=exit_code)
     except TimeoutError:
-        notices.once(
+        outbox.gave_up = True
+        outbox.notices.once(
             "behind", f"W&B did not take all of this run in time. `trackdiag upload {files.parent.parent}` sends it"
         )
     except OSError as error:  # it must not hide the error that ended the job
         say(f"the W&B run could not be closed ({error}). `trackdiag upload {files.parent.parent}` sends the record")
-        return
+        return False
     if offline:
         # With the parts from before a resume, in order, since W&B appends each to the last.
         parts = sorted(files.parent.glob(f"offline-run-*-{files.name.split('-', 3)[-1]}"))
         say(f"to upload the W&B run: wandb sync {' '.join(shlex.quote(str(part)) for part in parts or [files])}")
+    return not outbox.gave_up

@@ -15,6 +15,7 @@ def log_checkpoint(run: Any, file: Path) -> None:
     """Queue `file` and its summary, under the aliases `step-N`, `latest` and, while it is that, `best`."""
     if not is_open(run):
         return
+    outbox = outbox_of(run)
 
     def send(run: Any) -> None:
         import wandb
@@ -26,12 +27,13 @@ def log_checkpoint(run: Any, file: Path) -> None:
         artifact = wandb.Artifact(name, type="model", metadata={**summary, "diagnostics": diagnostics})
         try:
             # Read in place, with no staging or cache copy, so that `checkpoint.keep` bounds the disk used.
-            for part in (file, file.with_suffix(".json")):
-                artifact.add_file(str(part), policy="immutable", skip_cache=True)
+            with outbox.local_work():
+                for part in (file, file.with_suffix(".json")):
+                    artifact.add_file(str(part), policy="immutable", skip_cache=True)
         except (OSError, ValueError):
             if file.exists():
                 raise
             return  # newer checkpoints replaced it while W&B kept us waiting
         run.log_artifact(artifact, aliases=aliases)
 
-    outbox_of(run).put_job(send)
+    outbox.put_job(send)

@@ -21,11 +21,11 @@ class Thinner:
     """
 
     def __init__(self, whole: int) -> None:
-        self._whole, self._seen = whole, -1
+        self._whole, self.seen = whole, 0
 
     def passes(self) -> bool:
-        self._seen += 1
-        return self._seen % (1 << (self._seen // self._whole).bit_length()) == 0
+        earlier, self.seen = self.seen, self.seen + 1
+        return earlier % (1 << (earlier // self._whole).bit_length()) == 0
 
 
 def thin(waiting: dict[int, Any], most: int) -> None:

@@ -7,12 +7,13 @@ each row of theirs, and the rest follow their last row when the run finishes. In
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trackdiag.notices import Notices
@@ -44,7 +45,7 @@ class Outbox:
     def __init__(self, run: Any) -> None:
         self.run = run
         self.live = False
-        self.closed = False
+        self.closed = self.gave_up = False
         self.paced = not run.offline
         self._allowance = Allowance()
         self.models: dict[str, float] = {}  # the last step sent under each name, or inf while its monitor is open
@@ -172,6 +173,15 @@ class Outbox:
                 if not self.closed:
                     self._fail("sending to W&B", error)
 
+    @contextlib.contextmanager
+    def local_work(self) -> Iterator[None]:
+        """For a job's slow part, such as drawing a picture or hashing a file, which is no sign that W&B has stalled."""
+        self._busy_since = math.inf
+        try:
+            yield
+        finally:
+            self._busy_since = time.monotonic()
+
     def _fail(self, what: str, error: Exception) -> None:
         self.error = self.error or error
         self.notices.fault(what, error)
@@ -190,13 +200,12 @@ class Outbox:
         axes = dict.fromkeys(row.keys() - {TRANSITIONS}, TRANSITIONS) if TRANSITIONS in row else {}
         # The user may yet log one of these keys, on rows that have no step of ours to draw it against.
         maybe_theirs = set() if commit else set(row)
-        self._busy_since = math.inf  # drawing a picture is slow, but is no sign that W&B has stalled
         for build in builders:
             try:
-                row |= build()
+                with self.local_work():
+                    row |= build()
             except Exception as error:
                 self._fail("preparing a row for W&B", error)
-        self._busy_since = time.monotonic()
         if not row:
             return
         if self._used_row is not None and commit and self.run.step == self._used_row:
@@ -226,6 +235,7 @@ class Outbox:
             if waiting > 1:
                 self._tell_if_user_never_logs()
             if not self.wait(GIVE_UP_AFTER):
+                self.gave_up = True
                 self.notices.once(
                     "behind",
                     "W&B is not answering, so the last samples were not sent. "

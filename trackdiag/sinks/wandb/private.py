@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 
 def is_open(run: Any) -> bool:
     return not getattr(run, "disabled", False) and not getattr(run, "_is_finished", False)
+
+
+def hush_debug_log() -> None:
+    """On a full disk, each line of W&B's debug log would print a traceback."""
+    for handler in logging.getLogger("wandb").handlers:
+        if isinstance(handler, logging.FileHandler):
+            vars(handler)["handleError"] = lambda _record: None
 
 
 def intercept(run: Any, after_log: Callable[[Any], None], before_finish: Callable[[], None]) -> Callable[[], None]:

@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trackdiag.notices import Notices
@@ -38,6 +38,20 @@ class WandbSink:
         self._tables_are_of: Report | None = None
         self._finished = False
         self._next_media = first_media
+
+    def state_dict(self) -> dict[str, Any]:
+        """How much has been sent, since W&B's limits are on the run and not on the process."""
+        counts = {
+            kind: [[sorted(keys), thinner.seen] for keys, thinner in thinners.items()]
+            for kind, thinners in (("samples", self._samples), ("logs", self._logs))
+        }
+        return {"next_media": self._next_media, **counts}
+
+    def resume(self, state: Mapping[str, Any], findings: Sequence[Finding]) -> None:
+        self._findings, self._next_media = list(findings), state.get("next_media", self._next_media)
+        for kind, thinners in (("samples", self._samples), ("logs", self._logs)):
+            for keys, seen in state.get(kind, ()):
+                thinners[frozenset(keys)].seen = seen
 
     def attach(self, step: int) -> None:
         """Find the run. Call on the training thread, so that a `finish` that follows at once already waits for us."""

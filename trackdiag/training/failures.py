@@ -1,0 +1,45 @@
+"""What becomes of Hydra's output folder when a job fails before it has opened a run."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from trackdiag.notices import InputError
+from trackdiag.store import run_file
+from trackdiag.training import config, multirun, ranks
+
+
+def tidy_after(cfg: DictConfig, error: Exception) -> None:
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    if multirun.is_multirun() and not run_file.read(folder):
+        with contextlib.suppress(InputError, OmegaConfBaseException, OSError):
+            _note_for_the_comparison(folder, cfg, error)
+    elif isinstance(error, InputError) and not ranks.rank():
+        _remove_if_unused(folder)
+
+
+def _note_for_the_comparison(folder: Path, cfg: DictConfig, error: Exception) -> None:
+    secrets = config.secrets_of(cfg)
+    for file in (*folder.glob(".hydra/*.yaml"), *folder.parent.glob(multirun.SWEEP_FILE)):
+        text = file.read_text("utf-8")
+        if secrets.scrubbed(text) != text:  # Hydra wrote it before the job could refuse it
+            file.write_text(secrets.scrubbed(text), "utf-8")
+    failure = {"status": "failed", "error": secrets.described(error)}
+    run_file.update(folder, config=config.shareable(cfg), choices=multirun.choices(), **failure)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """Hydra makes the folder before the job can look at its config."""
+    if {file.name for file in folder.iterdir()} <= {".hydra", ".run.lock"}:
+        shutil.rmtree(folder / ".hydra", ignore_errors=True)
+        (folder / ".run.lock").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for empty in (folder, *folder.parents[:2]):
+                if Path.cwd() in empty.parents or empty == folder:
+                    empty.rmdir()
