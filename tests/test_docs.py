@@ -22,6 +22,7 @@ def run_command(line, capsys):
         if HYDRA_MAIN_WORKS:
             python(*words[1:])
     elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "resume=RUN_FOLDER" not in words:
+        words = [word.replace("$SLURM_JOB_ID", "7") for word in words]
         # The jobs at full length have tests of their own. Here a long one runs for a step, and a sweep is composed.
         sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m"]
         many = "-m" in words or any(word.startswith("sweep=") for word in words)

@@ -9,7 +9,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,16 @@ def _read(file: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{file} is not a trackdiag checkpoint")
     refuse_newer(file, "checkpoint", checkpoint["format_version"], FORMAT_VERSION)
     return checkpoint
+
+
+def whole_ones(folder: Path) -> Iterator[Path]:
+    """The checkpoint files in `folder` that open, oldest first."""
+    for file in saved(folder):
+        try:
+            _read(file)
+            yield file
+        except InputError as error:
+            warn(f"{error}. Passing over it")
 
 
 def loadable(state: Any, what: str) -> Any:

@@ -59,6 +59,8 @@ class Delivery:
                 history = self._record.read()
                 self.diagnosis.resume(history)
                 self.latest = next(map(history.report, history.sample_steps()[-1:]), None)
+                if self.latest is None and state["step"]:
+                    say(f"{self.dir} holds no samples from before step {state['step']}, so its record begins there")
         except (DamagedRecord, OSError, sqlite3.Error) as error:
             self._notices.fault("going on with the local record", error)
 

@@ -70,6 +70,22 @@ def test_a_loss_with_state_and_whole_number_keys_resumes_exactly():
     assert_same_run("run", "unbroken")
 
 
+def test_one_command_starts_a_run_and_goes_on_with_it():
+    command = *QUICK, "+task.model.width=8", "hydra.run.dir=job 7", "resume=job 7"
+    assert trackdiag_train(*command, "steps=10") == trackdiag_train(*command, "steps=20") == 0
+    assert trackdiag_train(*QUICK, "+task.model.width=8", "steps=20", "hydra.run.dir=unbroken") == 0
+    assert_same_run("job 7", "unbroken")
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_record(capsys):
+    assert trackdiag_train(*QUICK, "steps=10", "hydra.run.dir=run") == 0
+    assert trackdiag_train("resume=run/checkpoints/step-000010.pt") == 2
+    assert f"There is one at {Path('run').absolute()}\n" in capsys.readouterr().err
+    shutil.rmtree("run/checkpoints")
+    assert trackdiag_train("resume=run") == 2 and "are gone" in capsys.readouterr().err
+    assert load("run").series("train/loss").steps[-1] == 10
+
+
 def test_a_checkpoint_right_after_a_resume_has_the_latest_sample():
     assert trackdiag_train(*QUICK, "steps=10", "hydra.run.dir=run") == trackdiag_train("resume=run", "steps=11") == 0
     assert load_checkpoint("run")["diagnostics"]["step"] == 7 and list(load("run").checkpoints) == [10, 11]

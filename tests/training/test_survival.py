@@ -105,14 +105,16 @@ def test_an_outage_costs_one_warning_and_no_sample(refuse, stand_in):
 def test_upload_sends_a_copied_folder_with_its_checkpoints(stand_in):
     assert trackdiag_train(*JOB, "steps=30", "wandb.mode=disabled", "hydra.run.dir=run") == 0
     shutil.move("run", "elsewhere")
-    python("-m", "trackdiag", "upload", "elsewhere", **stand_in.variables)
+    os.truncate("elsewhere/checkpoints/step-000020.pt", 500)
+    done = python("-m", "trackdiag", "upload", "elsewhere", **stand_in.variables)
+    assert "step-000020.pt is damaged" in done.stderr and "artifact/step-000020.pt" not in stand_in.files
     history = load("elsewhere")
     for key in ("train/loss", "global/grad_norm", "grad_norm/0.weight"):
         series = history.series(key)
         assert stand_in.series(key) == dict(zip(series.steps.tolist(), series.values.tolist(), strict=True))
     assert len(stand_in.series("grad_hist/0.weight")) == len(history.steps) and stand_in.config()["steps"] == 30
     assert stand_in.files["artifact/step-000030.pt"] == Path("elsewhere/checkpoints/step-000030.pt").read_bytes()
-    assert len(stand_in.artifacts("model")) == 3 and stand_in.series("tables/layers")
+    assert len(stand_in.artifacts("model")) == 2 and stand_in.series("tables/layers")
 
 
 LIMIT = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))\n"

@@ -9,7 +9,13 @@ ONE_OF_EACH = "steps=2", "task.model.depth=1", "norm.kind=rms", "norm.affine=tru
 
 
 def test_the_ready_sweep_runs_in_parallel_and_adds_a_summary_run():
-    done = python(ROOT / "train_example.py", "sweep=layer_norm", "norm.placement=pre,post", "seed=0,1", *ONE_OF_EACH)
+    # Each worker reads the config files again, and must read a byte order mark as the launcher does.
+    Path("own/optimizer").mkdir(parents=True)
+    Path("own/optimizer/mine.yaml").write_text(
+        "# @package _global_\noptimizer: {_target_: torch.optim.SGD, lr: 0.1}", "utf-8-sig"
+    )
+    swept = "norm.placement=pre,post", "seed=0,1", "optimizer=mine", "--config-dir", "own"
+    done = python(ROOT / "train_example.py", "sweep=layer_norm", *swept, *ONE_OF_EACH)
     runs = {run.info.display_name: run for run in offline_runs("sweep")}
     assert set(runs) == {"comparison", *(f"norm.placement={p},seed={s}" for p in ("pre", "post") for s in "01")}
     assert len({run.info.run_group for run in runs.values()}) == 1

@@ -12,6 +12,7 @@ CLEAN = (
     .replace("???", "tests.support.toy.data")
 )
 CLEAN += "steps: 1\noptimizer:\n  lr: 0.001\nwandb:\n  mode: disabled\n  entity: null\n"
+CLEAN += "clip_grad_norm: null\nnorm:\n  placement: none\n  kind: rms\n"
 
 
 def config_of(content, *overrides):
@@ -27,7 +28,7 @@ def config_of(content, *overrides):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace("0.001", "1e-3").replace("null", "None").encode(),
+        CLEAN.replace("0.001", "1e-3").replace("null", "None").replace("none", "None").replace("rms", "RMS").encode(),
         f"---\n# für mich\n{CLEAN}".encode(),
     ],
     ids=["bom", "crlf", "python spellings", "lines above the package line"],
@@ -61,9 +62,9 @@ def test_overrides_as_they_are_typed_give_the_clean_result():
     [
         (CLEAN.replace("  ", "\t").encode(), "not tabs"),
         (CLEAN.encode("utf-16"), "UTF-8"),
-        (f"{CLEAN}norm:\n  placement: Pre\n".encode(), "[none, pre, post]"),
+        (CLEAN.replace("placement: none", "placement: before").encode(), "[none, pre, post]"),
     ],
-    ids=["tabs", "utf-16", "capital"],
+    ids=["tabs", "utf-16", "no such choice"],
 )
 def test_a_file_that_cannot_be_read_gets_its_cause(content, words, capsys):
     assert config_of(content) == 2 and words in capsys.readouterr().err

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,12 @@ def config_of(content: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def already_used(folder: object) -> InputError:
-    return InputError(f"{folder} already holds a run. Go on with it by resume={folder}, or choose a new folder")
+    return InputError(f"{folder} already holds a run. Go on with it by {to_resume(folder)}, or choose a new folder")
+
+
+def to_resume(folder: object) -> str:
+    """The override, ready to paste into a shell."""
+    return f"resume={shlex.quote(str(folder))}"
 
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

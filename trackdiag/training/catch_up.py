@@ -25,7 +25,7 @@ def catch_up(run: Any, folder: Path) -> None:
         # That step again, since its sample and its logged values may have been separate rows.
         for report in rows_from(history, _last_step_sent(run, folder)):
             sink.log(report)
-    for file in checkpoints.saved(folder / checkpoints.FOLDER):
+    for file in checkpoints.whole_ones(folder / checkpoints.FOLDER):
         log_checkpoint(run, file)
     run_file.update(folder, unsent=1)
 

@@ -88,7 +88,10 @@ class Job:
         self._state.load_state_dict(checkpoint)
         self.step, self.metrics = checkpoint["step"], checkpoint["metrics"]
         lost = f". Not restored: {self.task.not_restored}" if self.task.not_restored else ""
-        say(f"resuming from step {self.step} of {self.cfg.steps}{lost}")
+        if self.step == self.cfg.steps:
+            say(f"this run has done its {self.step} steps. A higher steps= extends it")
+        else:
+            say(f"resuming from step {self.step} of {self.cfg.steps}{lost}")
 
     def fit(self, monitor: Monitor, run: Any = None) -> None:
         """Train to `cfg.steps`. Checkpoints go into the monitor's folder, and to `run` as artifacts."""
@@ -119,7 +122,9 @@ class Job:
                     self.metrics = {key: float(value) for key, value in latest.items()}
                     saver.save(self.step, self.metrics, cfg.checkpoint.keep, is_last=self.step == cfg.steps)
                 if stop_signal:
-                    signals.stop(stop_signal, f"stopped after step {self.step}. Go on with resume={self._folder}")
+                    go_on = f"Go on with {run_file.to_resume(self._folder)}"
+                    rest = ". Jobs of the sweep that had not begun are not run" * multirun.is_multirun()
+                    signals.stop(stop_signal, f"stopped after step {self.step}. {go_on}{rest}")
 
     def _train_step(self) -> dict[str, Any]:
         cfg, optimizer, scaler = self.cfg, self.optimizer, self._scaler

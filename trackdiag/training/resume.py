@@ -9,6 +9,7 @@ from trackdiag import checkpoints, isolation
 from trackdiag.monitor import Monitor
 from trackdiag.notices import InputError, say
 from trackdiag.store import run_file
+from trackdiag.store.history import load
 from trackdiag.training import credentials, ranks
 from trackdiag.training.catch_up import catch_up
 
@@ -29,7 +30,12 @@ _MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
 def stored_config(folder: Path) -> dict[str, Any]:
     stored = run_file.config_of(run_file.read(folder))
     if stored is None:
-        why = f"it holds no {run_file.FILE_NAME}" if folder.is_dir() else "there is no such folder"
+        why = "there is no such folder"
+        if folder.exists():
+            why = f"it holds no {run_file.FILE_NAME}" if folder.is_dir() else "it is a file"
+            around = (*folder.parents[:2], *sorted(folder.glob("*/")))
+            meant = next((run for run in around if (run / run_file.FILE_NAME).is_file()), None)
+            why += "" if meant is None else f". There is one at {meant}"
         raise InputError(f"resume={folder} must be the folder of an earlier run, but {why}")
     return stored
 
@@ -51,6 +57,13 @@ def _check_fits(folder: Path, wanted: dict[str, Any]) -> None:
         )
 
 
+def _had_checkpoints(folder: Path) -> bool:
+    try:
+        return bool(load(folder).checkpoints)
+    except InputError:
+        return False
+
+
 class Resumption:
     """The checkpoint that `cfg.resume` goes on from. It is None for a run that did not get as far as one."""
 
@@ -66,6 +79,8 @@ class Resumption:
     def _read(self) -> dict[str, Any] | None:
         folder = self._folder
         if not self._files:
+            if _had_checkpoints(folder):  # starting again would erase its record
+                raise InputError(f"the checkpoints of the run in {folder} are gone. Put one back, or start a new run")
             say(f"{folder} has no checkpoint yet, so its run starts again from the first step")
             return None
         checkpoint = checkpoints.load_checkpoint(folder)

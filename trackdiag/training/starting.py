@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,14 @@ _RESUMED = "trackdiag_resumed"
 
 def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> tuple[str, list[str]]:
     """With `resume=FOLDER`, the config stored there takes the place of `config.yaml`."""
-    given = [overrides.value_of(text) for text in arguments if text.startswith("resume=")]
-    if not given or given[-1] is None:
+    given = _last(arguments, "resume")
+    folder = Path(given or "").expanduser().absolute()
+    is_the_output_folder = given and Path(given) == Path(_last(arguments, "hydra.run.dir") or "")
+    if is_the_output_folder and not run_file.read(folder):
+        return "config", [*arguments, "resume=null"]  # the first start of a script that is requeued as it is
+    if given is None:
         _refuse_a_used_folder(arguments)
         return "config", arguments
-    folder = Path(given[-1]).expanduser().absolute()
     stored = resume.stored_config(folder)
     if {"-m", "--multirun"} & set(flags):
         raise InputError("resume goes on with one run, so it cannot be used with --multirun")
@@ -53,9 +55,12 @@ def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> 
 
 def _refuse_a_used_folder(arguments: list[str]) -> None:
     """Before Hydra writes its own files over the earlier run's."""
-    for key, file in (("hydra.run.dir=", run_file.FILE_NAME), ("hydra.sweep.dir=", multirun.SWEEP_FILE)):
-        given = [overrides.value_of(text) for text in arguments if text.startswith(key)]
-        if given and (folder := given[-1]) and not ranks.rank() and os.path.exists(os.path.join(folder, file)):
-            if file == run_file.FILE_NAME:
-                raise run_file.already_used(folder)
-            raise InputError(f"{folder} already holds a sweep. Choose a new folder")
+    folder, sweep = (None if ranks.rank() else _last(arguments, f"hydra.{kind}.dir") for kind in ("run", "sweep"))
+    if folder and Path(folder, run_file.FILE_NAME).exists():
+        raise run_file.already_used(folder)
+    if sweep and Path(sweep, multirun.SWEEP_FILE).exists():
+        raise InputError(f"{sweep} already holds a sweep. Resume its runs one by one, or choose a new folder")
+
+
+def _last(arguments: list[str], key: str) -> str | None:
+    return next((overrides.value_of(text) for text in reversed(arguments) if text.startswith(f"{key}=")), None)

@@ -37,7 +37,7 @@ def upload(path: str, project: str | None, entity: str | None) -> None:
         )
         try:
             _send(run, load(stored.folder))
-            for file in checkpoints.saved(folder / checkpoints.FOLDER):
+            for file in checkpoints.whole_ones(folder / checkpoints.FOLDER):
                 log_checkpoint(run, file)
             _wait(run)
         finally:

@@ -67,6 +67,8 @@ class Comparison:
 
     def verdict(self) -> str:
         whole = [s for s in self.settings if len(s.scores) == len(s.runs)]
+        if len(self.runs) == 1:
+            return "There is only one run."
         if self.metric is None:
             return "These runs share no logged metric, so they are not ranked."
         if len(whole) < 2:

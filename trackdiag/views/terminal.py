@@ -55,7 +55,7 @@ def print_comparison(comparison: Comparison) -> None:
     rows = comparison.rows()
     columns = [column for column in rows[0] if any(row[column] not in ("", None) for row in rows)]
     out = console()
-    out.print(table_of(f"{len(comparison.runs)} runs, best first", rows, columns, digits=4))
+    out.print(table_of(f"Runs: {len(comparison.runs)}, best first", rows, columns, digits=4))
     out.print(text(comparison.verdict(), "bold"), soft_wrap=True)
 
 
