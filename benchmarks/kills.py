@@ -20,8 +20,10 @@ from benchmarks.scratch import scratch
 from benchmarks.tasks import EXAMPLE, QUIET
 from tests.support.offline import offline_runs
 from tests.support.processes import kill_all
+from trackdiag.checkpoints import step_of
 
 JOB = ["checkpoint.every=10"]
+LAST_KILL = 300  # of 400 steps: each life gets a little beyond its target
 MOMENTS = ["training", "training", "saving", "recording", "starting", "closing"]
 
 
@@ -34,7 +36,7 @@ def wait_for(condition, process):
         time.sleep(0.0005)
 
 
-def kill(arguments, moment, chance):
+def kill(arguments, moment, past, chance):
     """Most of a short life is spent on imports, so a kill is timed from something that the run does."""
     earlier, logs = files("step-*.pt"), set(Path("killed").glob("wandb/offline-run-*"))
     with subprocess.Popen([*EXAMPLE, *arguments], **QUIET) as process:
@@ -42,7 +44,7 @@ def kill(arguments, moment, chance):
             wait_for(lambda: set(Path("killed").glob("wandb/offline-run-*")) - logs, process)
             time.sleep(chance.uniform(0, 0.5))
         else:
-            wait_for(lambda: files("step-*.pt") - earlier, process)
+            wait_for(lambda: any(step_of(file) >= past for file in files("step-*.pt") - earlier), process)
             time.sleep(chance.uniform(0, 0.2))
             if moment == "saving":
                 wait_for(lambda: files(".step-*.pt.draft"), process)
@@ -77,7 +79,7 @@ def comparisons():
         "samples": killed.reports == unbroken.reports,
         "logged values": list(killed.logged.by_step()) == list(unbroken.logged.by_step()),
         "findings": killed.findings == unbroken.findings,
-        "W&B artifacts as kept checkpoints": {f"step-{int(file.stem[5:])}" for file in files("step-*.pt")}
+        "W&B artifacts as kept checkpoints": {f"step-{step_of(file)}" for file in files("step-*.pt")}
         <= {alias for part in parts for artifact in part.artifacts for alias in artifact.aliases},
         "W&B rows": all(
             {step: value for part in parts for step, value in part.series(key).items()} == whole.series(key)
@@ -96,9 +98,9 @@ def main():
     with scratch(TRACKDIAG_REDUCER="fused"):
         subprocess.run([*EXAMPLE, *JOB, "hydra.run.dir=unbroken"], check=True, **QUIET)
         arguments = [*JOB, "hydra.run.dir=killed"]
-        for number in range(options.kills):
+        for number, past in enumerate(sorted(chance.sample(range(LAST_KILL), options.kills))):
             moment = chance.choice(MOMENTS) if number else "training"
-            kill(arguments, moment, chance)
+            kill(arguments, moment, past, chance)
             print(f"kill {number + 1}, while {moment}: all opens, and the record is at step {opened()}", flush=True)
             arguments = ["resume=killed"]
         subprocess.run([*EXAMPLE, *arguments], check=True, **QUIET)
