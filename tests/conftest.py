@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests run in two processes
+gc.set_threshold(100_000)  # see support/site/sitecustomize.py
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +21,7 @@ def wandb_stays_here(tmp_path_factory):
         del os.environ[name]
     os.environ.update({f"WANDB_{kind}_DIR": str(home) for kind in ("DATA", "CACHE", "CONFIG")})
     os.environ.update(
+        XDG_CACHE_HOME=str(home),
         NETRC=str(home / "netrc"),
         WANDB_ERROR_REPORTING="false",
         WANDB_SILENT="true",

@@ -76,7 +76,7 @@ def trackdiag_train(*overrides):
 def environment(**more):
     # Without this process's W&B service, which would keep the child's run open after it exits.
     own = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
-    return {**own, "PYTHONPATH": str(ROOT), **more}
+    return {**own, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/support/site")]), **more}
 
 
 def python(*arguments, check=True, timeout=150, **variables):

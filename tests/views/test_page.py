@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import vl_convert
 from torch import nn
 
 import trackdiag
 from tests.support.toy import mlp, train
 from trackdiag.cli import main
+from trackdiag.views.page.bundle import vega_bundle
 
 HOSTILE = "</script><b>${field:x}<!--"
 pytestmark = pytest.mark.xdist_group("browser")
@@ -121,3 +123,10 @@ def test_runs_of_different_models_and_lengths_compare(show):
     assert "run=short" in page.text_content("#chart-sweep_loss") and "run=deep" in page.text_content(
         "#chart-sweep_grad_rms_last"
     )
+
+
+@pytest.mark.parametrize("cache", ["cache", "/dev/null/cache"])
+def test_the_bundle_is_the_same_from_the_cache_and_where_none_can_be_written(cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath(cache))
+    assert vega_bundle.__wrapped__() == vega_bundle.__wrapped__() == vl_convert.javascript_bundle()
+    assert len(list(Path().rglob("*.*"))) == (cache == "cache")

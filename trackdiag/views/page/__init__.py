@@ -21,6 +21,7 @@ from trackdiag.store.runs import Run
 from trackdiag.views import tables
 from trackdiag.views.charts import RunCharts
 from trackdiag.views.comparison import Comparison
+from trackdiag.views.page.bundle import vega_bundle
 from trackdiag.views.page.picker import picker
 from trackdiag.views.specs import Chart
 
@@ -126,15 +127,12 @@ def _for_json(value: Any) -> Any:
 
 
 def _page(title: str, headline: str, facts: list[tuple[str, Any]], findings: list[Any], sections: list[Any]) -> str:
-    import vl_convert
-
     facts = [fact for fact in facts if fact[1] is not None]
     content = {"title": title, "headline": headline, "facts": facts, "findings": findings, "sections": sections}
     data = json.dumps(_for_json(content), separators=(",", ":")).replace("<", "\\u003c")
     html, script = (resources.files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.js"))
-    bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg]
     scripts = (
         f'<script type="application/json" id="content">{data}</script>\n'
-        f"<script>{bundle}</script>\n<script>{script}</script>\n"
+        f"<script>{vega_bundle()}</script>\n<script>{script}</script>\n"
     )
     return html.replace("</body>", scripts + "</body>")
