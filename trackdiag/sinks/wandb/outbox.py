@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import math
 import os
 import threading
@@ -126,9 +127,13 @@ class Outbox:
                 "run finishes. To send them live, on rows of their own, use watch(..., commit=True)",
             )
 
-    def _stalled(self, seconds: float) -> bool:
+    def _waited(self) -> float:
+        """Seconds that the present job has spent waiting for W&B."""
         since = self._busy_since
-        return since is not None and time.monotonic() - since > seconds
+        return 0.0 if since is None else max(0.0, time.monotonic() - since)
+
+    def _stalled(self, seconds: float) -> bool:
+        return self._waited() > seconds
 
     def _has_work(self) -> bool:
         if self._jobs or ((self._samples or self._logged) and self._finishing):
@@ -163,7 +168,7 @@ class Outbox:
                 self._row_may_be_new &= job is not None
             try:
                 if job is not None:
-                    job(self.run)
+                    self._persist(functools.partial(job, self.run))
                 elif self.live or self._finishing:
                     self._send(commit=True)
                 elif self.run.step != self._used_row:
@@ -176,11 +181,11 @@ class Outbox:
     @contextlib.contextmanager
     def local_work(self) -> Iterator[None]:
         """For a job's slow part, such as drawing a picture or hashing a file, which is no sign that W&B has stalled."""
-        self._busy_since = math.inf
+        waited, self._busy_since = self._waited(), math.inf
         try:
             yield
         finally:
-            self._busy_since = time.monotonic()
+            self._busy_since = time.monotonic() - waited
 
     def _fail(self, what: str, error: Exception) -> None:
         self.error = self.error or error
@@ -219,7 +224,25 @@ class Outbox:
                 self.run.define_metric(key, step_metric=axes.get(key, STEP), step_sync=False)
         with self._changed:
             self._allowance.spend(len(row))
-        self.run.log({**row, STEP: step}, commit=commit)
+        self._persist(functools.partial(self.run.log, {**row, STEP: step}, commit=commit))
+
+    def _persist(self, call: Callable[[], object]) -> None:
+        """Logging an artifact or a table asks the server first, and in an outage fails after a long wait."""
+        from wandb.errors import CommError
+
+        while True:
+            before = self._waited()
+            try:
+                call()
+                return
+            except CommError:
+                if self.closed or not self._stalled(before + STALLED_AFTER):  # a prompt refusal would only be repeated
+                    raise
+                self.notices.once(
+                    "behind",
+                    "W&B is not answering, so rows wait for it while training goes on. "
+                    "The local record is whole; `trackdiag upload DIR` sends it later",
+                )
 
     def _finish(self) -> None:
         if self.closed or os.getpid() != self._pid:
