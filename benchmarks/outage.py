@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -69,20 +70,21 @@ def measure(fault, overrides):
             job.join()
             server.close()
     history = trackdiag.load("run")
+    warnings = re.findall(r"TrackdiagWarning: (.*)", Path("run.log").read_text())
     print(
         f"{fault:>4}: {during[0] / during[1]:.3f} of the control's {during[1]} steps during it, and "
-        f"{after[0] / after[1]:.3f} in the next {SECONDS} s. W&B got {len(servers[0].series('global/grad_norm'))} of "
-        f"{len(history.steps)} samples and {len(servers[0].series('train/loss'))} of {counters[0].value} losses; "
-        f"{Path('run.log').read_text().count('TrackdiagWarning')} warnings",
+        f"{(during[0] + after[0]) / (during[1] + after[1]):.3f} with the next {SECONDS} s, in which it catches up. "
+        f"W&B got {len(servers[0].series('global/grad_norm'))} of {len(history.steps)} samples and "
+        f"{len(servers[0].series('train/loss'))} of {counters[0].value} losses. Warnings: {warnings}",
         flush=True,
     )
-    return during[0] / during[1]
+    return min(during[0] / during[1], (during[0] + after[0]) / (during[1] + after[1]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", default=list(FAULTS), metavar="FAULT", help=", ".join(FAULTS))
-    parser.add_argument("--overrides", nargs="*", default=[], help="diagnostics.every=1 fills the backlog")
+    parser.add_argument("--overrides", nargs="*", default=[], help="for both copies")
     options, paces = parser.parse_args(), []
     for fault in options.faults:
         with scratch(TRACKDIAG_REDUCER="fused"):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.toy import HYDRA_MAIN_WORKS, ROOT, mlp, python, trackdiag_train, train
+from tests.support.forked import forked
+from tests.support.toy import HYDRA_MAIN_WORKS, ROOT, mlp, trackdiag_train, train
 from trackdiag import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,13 +21,13 @@ def run_command(line, capsys):
     words = shlex.split(re.sub(r"[\[\]]| \.\.\.", "", line.rpartition("&& ")[2]), comments=True)
     if words[:2] == ["python", "app.py"]:
         if HYDRA_MAIN_WORKS:
-            python(*words[1:])
+            forked(*words[1:])
     elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "resume=RUN_FOLDER" not in words:
         words = [word.replace("$SLURM_JOB_ID", "7") for word in words]
         # The jobs at full length have tests of their own. Here a long one runs for a step, and a sweep is composed.
         sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m"]
         many = "-m" in words or any(word.startswith("sweep=") for word in words)
-        short = [] if any(re.fullmatch(r"steps=\d\d\d?", word) for word in words) else ["steps=1"]
+        short = [] if any(re.fullmatch(r"steps=\d\d", word) for word in words) else ["steps=1"]
         folder = [] if "hydra.run.dir" in line else [f"hydra.run.dir=run{len(os.listdir())}"]
         arguments = [*sweep, "--cfg", "job"] if many else [*words[2:], *short, *folder, "wandb.mode=disabled"]
         assert not trackdiag_train(*arguments), capsys.readouterr().err

@@ -7,7 +7,7 @@ import torch
 
 from tests.conformance import oracle, ranks
 from tests.support.offline import offline_runs
-from tests.support.toy import ROOT, python
+from tests.support.toy import CUSTOM, ROOT, python
 from trackdiag import load, load_checkpoint
 
 TORCHRUN = (
@@ -67,9 +67,9 @@ def test_watching_adds_no_collective_at_any_size(folder):
 
 
 def test_torchrun_on_the_example_gives_one_run(tmp_path):
-    done = python(*TORCHRUN, ROOT / "train_example.py", "steps=8")
+    done = python(*TORCHRUN, ROOT / "train_example.py", *CUSTOM, "steps=8")
     (run,), (record,) = offline_runs(tmp_path), tmp_path.glob("**/record.sqlite")
     assert len(list(tmp_path.glob("outputs/*/*"))) == 1 and done.stdout.count("step 8/8") == 1
     assert list(run.series("global/grad_norm")) == [1, 2, 4, 8]
-    assert load(record).reports[-1].tensors["act"]["head"].count == 64 * 10
-    assert "head.weight" in load_checkpoint(record.parent)["model"]
+    assert load(record).reports[-1].tensors["act"]["4"].count == 64 * 3
+    assert "4.weight" in load_checkpoint(record.parent)["model"]

@@ -11,6 +11,7 @@ import pytest
 import vl_convert
 import yaml
 
+from tests.support.forked import forked
 from tests.support.stand_in import ENTITY
 from tests.support.toy import ROOT, python, trackdiag_train
 from trackdiag.views import specs
@@ -30,7 +31,7 @@ def as_wandb_would(preset, panel, table):
 
 def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_table(stand_in):
     stand_in.presets[specs.preset_name("heatmap")] = specs.preset("heatmap")  # from an earlier run
-    done = python(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", **stand_in.variables)
+    done = forked(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", **stand_in.variables)
     assert f"{stand_in.url}/{ENTITY}/trackdiag/runs/" in done.stderr and "offline" not in done.stderr
     assert list(stand_in.series("global/grad_norm")) == [1, 2, 4] and len(stand_in.artifacts("model")) == 2
     assert stand_in.files["artifact/step-000004.pt"] == Path("run/checkpoints/step-000004.pt").read_bytes()
@@ -58,7 +59,7 @@ def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_tab
 
 def test_presets_that_are_refused_give_way_to_pictures(stand_in):
     stand_in.refuse_presets = True
-    python(ROOT / "train_example.py", *SHORT, **stand_in.variables)
+    forked(ROOT / "train_example.py", *SHORT, **stand_in.variables)
     assert {chart["panel_config"]["panelDefId"] for chart in stand_in.config()["_wandb"]["visualize"].values()} == {
         "wandb/line/v0",
         "wandb/bar/v0",
@@ -75,7 +76,7 @@ def test_wandb_sync_uploads_an_offline_run_with_the_checkpoints_that_were_kept(s
 
 
 def test_the_dashboard_command_saves_a_workspace_on_the_presets(stand_in):
-    done = python("-m", "trackdiag", "dashboard", f"{ENTITY}/digits", **stand_in.variables)
+    done = forked("-m", "trackdiag", "dashboard", f"{ENTITY}/digits", **stand_in.variables)
     (view,) = stand_in.calls["UpsertView2"]
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     assert [section["name"] for section in sections] == [

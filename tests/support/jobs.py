@@ -1,15 +1,13 @@
 """A small job to interrupt, and the check that it ended as an unbroken one."""
 
 import contextlib
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import torch
 
-from tests.support.processes import kill_all
-from tests.support.toy import CUSTOM, ROOT, environment
+from tests.support.forked import Forked
+from tests.support.toy import CUSTOM, ROOT
 from trackdiag import load, load_checkpoint
 
 JOB = *CUSTOM, "checkpoint.every=10", "diagnostics.every=7", "schedule.decay_steps=500"
@@ -26,16 +24,13 @@ def assert_same_run(folder, unbroken):
 @contextlib.contextmanager
 def started(*overrides, past=0, **variables):
     """The example in a process of its own, once it has a checkpoint beyond step `past`."""
-    command = [sys.executable, ROOT / "train_example.py", *overrides]
-    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, env=environment(**variables), start_new_session=True, **streams) as job:
-        try:
-            deadline = time.monotonic() + 90
-            while not any(int(file.stem[5:]) > past for file in Path("run/checkpoints").glob("step-*.pt")):
-                assert job.poll() is None, job.stderr.read()
-                assert time.monotonic() < deadline
-                time.sleep(0.005)
-            yield job
-        finally:
-            if job.poll() is None:
-                kill_all(job)
+    with Forked(ROOT / "train_example.py", *overrides, **variables) as job:
+        wait_until(lambda: any(int(file.stem[5:]) > past for file in Path("run/checkpoints").glob("step-*.pt")), job)
+        yield job
+
+
+def wait_until(condition, job):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert job.poll() is None and time.monotonic() < deadline, job.stderr
+        time.sleep(0.005)

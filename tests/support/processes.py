@@ -16,7 +16,8 @@ def descendants(pid):
 
 
 def kill_all(process):
-    process.send_signal(signal.SIGSTOP)  # so that it dies where it is now, and not after the search
+    with contextlib.suppress(ProcessLookupError):
+        process.send_signal(signal.SIGSTOP)  # so that it dies where it is now, and not after the search
     for pid in descendants(process.pid):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.forked import forked
 from tests.support.offline import offline_runs
-from tests.support.toy import ROOT, python, trackdiag_train
+from tests.support.toy import CUSTOM, ROOT, python, trackdiag_train
 
-ONE_OF_EACH = "steps=2", "task.model.depth=1", "norm.kind=rms", "norm.affine=true", "hydra.sweep.dir=sweep"
+ONE_OF_EACH = "steps=2", *CUSTOM, "norm.kind=rms", "norm.affine=true", "hydra.sweep.dir=sweep"
 
 
 def test_the_ready_sweep_runs_in_parallel_and_adds_a_summary_run():
@@ -30,7 +31,7 @@ def test_the_ready_sweep_runs_in_parallel_and_adds_a_summary_run():
 
 def test_submitit_runs_it_locally():
     launcher = "hydra/launcher=submitit_local", "wandb.mode=disabled"
-    done = python(
+    done = forked(
         ROOT / "train_example.py", "sweep=layer_norm", *launcher, "norm.placement=pre", "seed=0,1", *ONE_OF_EACH
     )
     assert len(list(Path("sweep").glob("*/record.sqlite"))) == 2 and "differ by their seed alone" in done.stdout

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.forked import forked
 from tests.support.offline import offline_runs
 from tests.support.toy import CUSTOM, HYDRA_MAIN_WORKS, ROOT, python, trackdiag_train
 from trackdiag import load, load_checkpoint
@@ -128,7 +129,7 @@ def test_experiment_serves_a_users_own_hydra_app(tmp_path):
         "        assert not cfg.fail\n"
         "main()\n"
     )
-    assert python("app.py", "-m", "fail=true,false", "hydra.sweep.dir=sweep", check=False).returncode == 1
+    assert forked("app.py", "-m", "fail=true,false", "hydra.sweep.dir=sweep", check=False).returncode == 1
     runs = offline_runs("sweep")
     assert [run.exit_code for run in runs] == [1, 0] and runs[1].config["twice"] == 3
     assert [list(run.series("global/grad_norm")) for run in runs] == [[1, 2, 4]] * 2
