@@ -62,5 +62,5 @@ def each_reducer(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def one_picture_for_each_run(monkeypatch):
-    """Drawing them all takes seconds. The tests that start a process of their own still do."""
+    """Drawing them all takes seconds. The default job and the online tests still do."""
     monkeypatch.setattr("trackdiag.sinks.wandb.media.MOST_CHARTS", 1)

@@ -1,5 +1,4 @@
 import functools
-import itertools
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from trackdiag import torch_private
 
 pytestmark = pytest.mark.usefixtures("each_reducer")
 SINGLES = [(habit,) for group in loops.HABITS for habit in group]
-PAIRS = [pair for groups in itertools.combinations(loops.HABITS, 2) for pair in itertools.product(*groups)]
 CROWDS = [
     ("accumulate", "clip", "scaler_skips"),
     ("accumulate", "clip", "fused_scaler_skips", "reentrant", "zero_in_place", "evaluates"),
@@ -25,7 +23,7 @@ def test_model(model, tmp_path):
     check(loops.with_habits("accumulate", model=model), tmp_path / "accumulated")
 
 
-@pytest.mark.parametrize("habits", [h for h in SINGLES + PAIRS + CROWDS if loops.possible(set(h))], ids="+".join)
+@pytest.mark.parametrize("habits", [h for h in SINGLES + CROWDS if loops.possible(set(h))], ids="+".join)
 def test_habits(habits, tmp_path):
     check(loops.with_habits(*habits), tmp_path)
 

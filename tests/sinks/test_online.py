@@ -31,7 +31,7 @@ def as_wandb_would(preset, panel, table):
 
 def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_table(stand_in):
     stand_in.presets[specs.preset_name("heatmap")] = specs.preset("heatmap")  # from an earlier run
-    done = forked(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", **stand_in.variables)
+    done = forked(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", charts=True, **stand_in.variables)
     assert f"{stand_in.url}/{ENTITY}/trackdiag/runs/" in done.stderr and "offline" not in done.stderr
     assert list(stand_in.series("global/grad_norm")) == [1, 2, 4] and len(stand_in.artifacts("model")) == 2
     assert stand_in.files["artifact/step-000004.pt"] == Path("run/checkpoints/step-000004.pt").read_bytes()
@@ -59,7 +59,7 @@ def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_tab
 
 def test_presets_that_are_refused_give_way_to_pictures(stand_in):
     stand_in.refuse_presets = True
-    forked(ROOT / "train_example.py", *SHORT, **stand_in.variables)
+    forked(ROOT / "train_example.py", *SHORT, charts=True, **stand_in.variables)
     assert {chart["panel_config"]["panelDefId"] for chart in stand_in.config()["_wandb"]["visualize"].values()} == {
         "wandb/line/v0",
         "wandb/bar/v0",

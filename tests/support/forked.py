@@ -1,6 +1,7 @@
 """Runs a script, `-m` or `-c` in a process of its own, forked from one that has done the slow imports."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -17,7 +18,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "altair", "hydra", "sklearn.datasets", "trackdiag.reduce.kernel"])
 
 
-def _main(arguments, folder, variables, streams):
+def _main(arguments, folder, variables, streams, charts):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -27,6 +28,8 @@ def _main(arguments, folder, variables, streams):
     multiprocessing.set_start_method(None, force=True)
     warnings.simplefilter("ignore", ResourceWarning)
     sys.path.insert(0, folder)
+    if not charts:  # drawing them takes seconds
+        importlib.import_module("trackdiag.sinks.wandb.media").MOST_CHARTS = 0
     try:
         if arguments[0] == "-c":
             exec(arguments[1], {"__name__": "__main__"})
@@ -43,12 +46,12 @@ def _main(arguments, folder, variables, streams):
 class Forked:
     """As much of `subprocess.Popen` as the tests need. Leaving a `with` kills what still runs."""
 
-    def __init__(self, *arguments, **variables):
+    def __init__(self, *arguments, charts=False, **variables):
         self._folder = tempfile.TemporaryDirectory()
         self._streams = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for file in self._streams:
             file.touch()
-        given = list(map(str, arguments)), os.getcwd(), environment(**variables), self._streams
+        given = list(map(str, arguments)), os.getcwd(), environment(**variables), self._streams, charts
         self._process = _context.Process(target=_main, args=given)
         self._process.start()
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate

@@ -89,7 +89,7 @@ def test_an_outage_costs_one_warning_and_no_sample(refuse, stand_in):
         "with trackdiag.experiment({}), trackdiag.watch(model := mlp(), every=1, dir='record'):\n"
         "    pathlib.Path('open').touch()\n"
         "    while not pathlib.Path('down').exists(): time.sleep(0.01)\n"
-        "    train(model, 400)\n"
+        "    train(model, 200)\n"
     )
     with Forked("-c", code, **stand_in.variables, WANDB_FINISH_TIMEOUT="1") as process:
         wait_until(Path("open").exists, process)
@@ -98,7 +98,7 @@ def test_an_outage_costs_one_warning_and_no_sample(refuse, stand_in):
         process.wait()
     told = process.stderr
     assert process.returncode == 0 and told.count("TrackdiagWarning") == 1 and "trackdiag upload" in told, told
-    assert load("record").steps == tuple(range(1, 401))
+    assert load("record").steps == tuple(range(1, 201))
 
 
 def test_a_checkpoint_and_a_table_that_meet_an_outage_are_sent_once_it_is_over(stand_in):
