@@ -113,7 +113,7 @@ def _check_types(node: dict[str, Any], path: str) -> None:
         elif name in parameters and value is not None:
             annotation = parameters[name].annotation
             words = set(re.findall(r"\w+", annotation.__name__ if isinstance(annotation, type) else str(annotation)))
-            kinds = words - {"None", "Tensor", "torch"}
+            kinds = words - {"None", "NoneType", "Tensor", "torch", "typing", "Union", "Optional"}
             allowed = [t for kind in kinds for t in _NUMBER_TYPES.get(kind, (object,))]
             if allowed and (not isinstance(value, tuple(allowed)) or (isinstance(value, bool) and kinds == {"int"})):
                 raise InputError(f"{path}.{name} must be of type {' or '.join(sorted(kinds))}, not {value!r}")
