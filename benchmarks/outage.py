@@ -69,16 +69,17 @@ def measure(fault, overrides):
         for job, server in zip(jobs, servers, strict=True):
             job.join()
             server.close()
+    pace, with_catching_up = during[0] / during[1], (during[0] + after[0]) / (during[1] + after[1])
     history = trackdiag.load("run")
     warnings = re.findall(r"TrackdiagWarning: (.*)", Path("run.log").read_text())
     print(
-        f"{fault:>4}: {during[0] / during[1]:.3f} of the control's {during[1]} steps during it, and "
-        f"{(during[0] + after[0]) / (during[1] + after[1]):.3f} with the next {SECONDS} s, in which it catches up. "
+        f"{fault:>4}: {pace:.3f} of the control's {during[1]} steps during it, and "
+        f"{with_catching_up:.3f} with the next {SECONDS} s, in which it catches up. "
         f"W&B got {len(servers[0].series('global/grad_norm'))} of {len(history.steps)} samples and "
         f"{len(servers[0].series('train/loss'))} of {counters[0].value} losses. Warnings: {warnings}",
         flush=True,
     )
-    return min(during[0] / during[1], (during[0] + after[0]) / (during[1] + after[1]))
+    return min(pace, with_catching_up)
 
 
 def main():

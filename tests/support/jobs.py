@@ -9,6 +9,7 @@ import torch
 from tests.support.forked import Forked
 from tests.support.toy import CUSTOM, ROOT
 from trackdiag import load, load_checkpoint
+from trackdiag.checkpoints import step_of
 
 JOB = *CUSTOM, "checkpoint.every=10", "diagnostics.every=7", "schedule.decay_steps=500"
 
@@ -25,7 +26,7 @@ def assert_same_run(folder, unbroken):
 def started(*overrides, past=0, **variables):
     """The example in a process of its own, once it has a checkpoint beyond step `past`."""
     with Forked(ROOT / "train_example.py", *overrides, **variables) as job:
-        wait_until(lambda: any(int(file.stem[5:]) > past for file in Path("run/checkpoints").glob("step-*.pt")), job)
+        wait_until(lambda: any(step_of(file) > past for file in Path("run/checkpoints").glob("step-*.pt")), job)
         yield job
 
 

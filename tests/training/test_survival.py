@@ -19,6 +19,7 @@ from tests.support.offline import offline_runs
 from tests.support.processes import kill_all
 from tests.support.toy import CUSTOM, ROOT, environment, trackdiag_train
 from trackdiag import load, load_checkpoint
+from trackdiag.checkpoints import step_of
 
 
 def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
@@ -37,7 +38,7 @@ def test_killed_twice_it_ends_as_an_unbroken_run_and_wandb_has_every_row():
     assert {step for part in parts for step in part.series("global/grad_norm")} == set(load("run").steps)
     assert len({part.file.name for part in parts}) == 1
     logged = {alias for part in parts for artifact in part.artifacts for alias in artifact.aliases}
-    assert {f"step-{int(file.stem[5:])}" for file in Path("run/checkpoints").glob("*.pt")} <= logged
+    assert {f"step-{step_of(file)}" for file in Path("run/checkpoints").glob("*.pt")} <= logged
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -16,12 +17,10 @@ class LoggedValues(Mapping[str, Series]):
         self._database = database
         ids = sorted(id_ for (id_,) in database.query("SELECT DISTINCT name FROM logged"))
         self._ids = {database.name(id_)[1]: id_ for id_ in ids}
-        self._recent: dict[str, Series] = {}
+        self._series = functools.lru_cache(_KEPT_SERIES)(functools.partial(database.series, "logged"))
 
     def __getitem__(self, key: str) -> Series:
-        series = self._recent.pop(key, None) or self._database.series("logged", self._ids[key])
-        self._recent = dict([*self._recent.items(), (key, series)][-_KEPT_SERIES:])
-        return series
+        return self._series(self._ids[key])
 
     def last(self, key: str) -> tuple[int, float]:
         """(step, value)"""

@@ -44,7 +44,8 @@ def plain(cfg: Any) -> dict[str, Any]:
 
 def shareable(cfg: Any) -> dict[str, Any]:
     """`plain`, for W&B and the run's files: a secret stays the interpolation that it was, or is left out."""
-    return _as_json(secrets_of(cfg).hidden(plain(cfg), _as_written(cfg)))
+    values, written = plain(cfg), _as_written(cfg)
+    return _as_json(credentials.Secrets(values, written).hidden(values, written))
 
 
 def secrets_of(cfg: Any) -> credentials.Secrets:

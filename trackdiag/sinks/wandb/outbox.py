@@ -30,6 +30,7 @@ MOST_TENSORS = 200_000  # waiting in all samples together, at about 600 bytes ea
 MOST_LOGGED_STEPS = 10_000
 STALLED_AFTER = 1.0  # seconds in one call, after which training is no longer asked to wait for us
 GIVE_UP_AFTER = 10.0
+_UPLOAD_LATER = "`trackdiag upload DIR` sends it later"
 
 _outboxes: dict[int, Outbox] = {}
 _registry_lock = threading.Lock()
@@ -116,8 +117,11 @@ class Outbox:
             if self.live
             else "you log to W&B less often than trackdiag has rows to add"
         )
-        cure = "`trackdiag upload DIR` sends it later" if self.live else "watch(..., commit=True) sends them at once"
-        self.notices.once("behind", f"{cause}, so those waiting are being thinned. The local record is whole; {cure}")
+        cure = _UPLOAD_LATER if self.live else "watch(..., commit=True) sends them at once"
+        self._tell_behind(f"{cause}, so those waiting are being thinned", cure)
+
+    def _tell_behind(self, what: str, cure: str = _UPLOAD_LATER) -> None:
+        self.notices.once("behind", f"{what}. The local record is whole; {cure}")
 
     def _tell_if_user_never_logs(self) -> None:
         if not self.live and not self._user_keys:
@@ -238,11 +242,7 @@ class Outbox:
             except CommError:
                 if self.closed or not self._stalled(before + STALLED_AFTER):  # a prompt refusal would only be repeated
                     raise
-                self.notices.once(
-                    "behind",
-                    "W&B is not answering, so rows wait for it while training goes on. "
-                    "The local record is whole; `trackdiag upload DIR` sends it later",
-                )
+                self._tell_behind("W&B is not answering, so rows wait for it while training goes on")
 
     def _finish(self) -> None:
         if self.closed or os.getpid() != self._pid:
@@ -259,11 +259,7 @@ class Outbox:
                 self._tell_if_user_never_logs()
             if not self.wait(GIVE_UP_AFTER):
                 self.gave_up = True
-                self.notices.once(
-                    "behind",
-                    "W&B is not answering, so the last samples were not sent. "
-                    "The local record is whole; `trackdiag upload DIR` sends it later",
-                )
+                self._tell_behind("W&B is not answering, so the last samples were not sent")
             self._close()
 
     def _close(self) -> None:
