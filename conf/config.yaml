@@ -5,7 +5,7 @@ defaults:
   - _self_
   - optimizer: adamw
   - task: digits
-  - sweep: null # layer_norm, entity_norm
+  - sweep: null # layer_norm, entity_norm, plasticity
   - override hydra/job_logging: stdout
 
 seed: 0

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trackdiag.core.keys import SECTIONS
+from trackdiag.core.records import SIGNALS
 from trackdiag.diagnosis.rules.base import ALL_BUILT_IN
 from trackdiag.diagnosis.rules.catalog import BUILT_IN
 from trackdiag.measurements import catalog
@@ -60,8 +61,10 @@ def symptoms() -> Rows:
 def measurements() -> Rows:
     yield "Measurement", "On by default", "What it does"
     for name, kind in catalog.BUILT_IN.items():
-        default = f"With the `{catalog.DEFAULTS[name]}` signal" if name in catalog.DEFAULTS else "No"
-        yield f"`{name}`", default, inspect.getdoc(kind) or ""
+        signals = sorted(catalog.signals_of(kind()), key=SIGNALS.index)
+        default = f"With {' and '.join(f'`{signal}`' for signal in signals)}" if name in catalog.DEFAULTS else "No"
+        brought = "".join(f" Asking for it also asks for `{other}`." for other in catalog.BRINGS.get(name, ()))
+        yield f"`{name}`", default, (inspect.getdoc(kind) or "").partition("Args:")[0] + brought
 
 
 def metrics() -> Rows:

@@ -14,7 +14,10 @@ from .core.records import Report as Report
 from .core.records import TensorStats as TensorStats
 from .diagnosis.engine import diagnose as diagnose
 from .diagnosis.selection import Rule as Rule
+from .measurements.base import Estimated as Estimated
 from .measurements.base import Measurement as Measurement
+from .measurements.base import Withheld as Withheld
+from .measurements.experts import Experts as Experts
 from .measurements.policy import policy_stats as policy_stats
 from .measurements.probes import Probe as Probe
 from .measurements.probes import probe as probe

@@ -57,13 +57,13 @@ def test_defaults_follow_their_signal_and_what_is_asked_for_runs_without_it():
 
     defaults, everything = prefixes(), prefixes(measure="all")
     assert {"dead_units", "dormant_units", "sample_similarity"} <= defaults <= metrics(DEFAULTS)
-    assert defaults == everything & metrics(DEFAULTS)
+    assert defaults == everything & metrics(DEFAULTS) - {"underflow_share"}  # which by default needs float16
     assert prefixes(measure=Peak()) == {*defaults, "peak"}
     assert prefixes(measure=False) == set()
-    without_act = defaults & metrics(name for name, signal in DEFAULTS.items() if signal in ("grad", "act_grad"))
-    assert prefixes(signals=["grad", "act_grad"]) == without_act
+    assert prefixes(signals=["grad", "act_grad"]) == set()
+    assert prefixes(signals=["update"]) == defaults & metrics(["plasticity", "optimizer"]) - {"group_grad_norm"}
     assert prefixes(signals=[], measure=["dead_units", Peak()]) == {"dead_units", "dormant_units", "peak"}
-    assert prefixes(signals=[], measure="all") == everything
+    assert prefixes(signals=[], measure="all") == everything - {"group_grad_norm"}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from trackdiag.capture.sample import ALONGSIDE, AT_STEP, NO_SCALER, OptimizerSam
 from trackdiag.core.clock import MEASURED_AT, OF_EACH_PART
 from trackdiag.core.notices import UNSPOKEN, Reason
 from trackdiag.core.records import SIGNALS, Report, StatsTable
+from trackdiag.measurements.arguments import Group, WholeStep
+from trackdiag.measurements.values import Result
 from trackdiag.reduce.partials import summarise
 
 _STALE = "global/stale_gradients"
@@ -57,9 +59,11 @@ def assemble(sample: Sample, measurer: Measurer, histograms: bool) -> tuple[Repo
         producers = {name: source for part in sample.parts for name, source in part.producers.items()}
         if forward_is_finite and (origin := backward_origin(tables, producers)) is not None:
             scalars[f"nonfinite_backward/{origin}"] = 1.0
-    reported_by = {result.place: part for part in sample.parts for result in part.results}
-    results = [result for part in sample.parts for result in part.results if reported_by[result.place] is part]
-    scalars |= measurer.scalars(results)
+    results = _results(sample.parts)
+    measured, reasons = measurer.outcome(
+        results, _whole_step(sample, None if "grad" in withheld else tables.get("grad"))
+    )
+    scalars, withheld, estimated = scalars | measured.scalars, reasons | withheld, measured.estimated | estimated
     if not sample.late:
         withheld = measurer.unanswered(results) | withheld
     else:
@@ -77,6 +81,29 @@ def assemble(sample: Sample, measurer: Measurer, histograms: bool) -> tuple[Repo
         estimated=estimated,
     )
     return report, withheld
+
+
+def _results(parts: list[OptimizerSample]) -> list[Result]:
+    """A name comes twice where the first optimizer reported it before its own was met. The later one holds."""
+
+    def key(result: Result) -> tuple[str, str, bool]:
+        return result.measurement, result.place, result.hook == "before_step"
+
+    reported_by = {key(result): part for part in parts for result in part.results}
+    return [result for part in parts for result in part.results if reported_by[key(result)] is part]
+
+
+def _whole_step(sample: Sample, grads: StatsTable | None) -> WholeStep:
+    groups: dict[int, Group] = {}
+    for part in sample.parts:
+        for number, group in part.groups.items():  # each stage of a pipeline has a part of the group of that number
+            groups[number] = Group(group.lr, [*groups.get(number, Group(None, ())).parameters, *group.parameters])
+    norms = {} if grads is None else dict(zip(grads.names, _norms(grads).tolist(), strict=True))
+    return WholeStep(groups=groups, grad_norms=norms, ranks=sample.parts[0].batches, lags=sample.late)
+
+
+def _norms(table: StatsTable) -> np.ndarray:
+    return np.where(table.column("nonfinite") > 0, np.nan, table.column("norm"))
 
 
 def _gradients_elsewhere(part: OptimizerSample, tables: dict[str, StatsTable]) -> Reason | None:
@@ -167,8 +194,7 @@ def _global_scalars(grads: StatsTable) -> dict[str, float]:
 def _part_norms(grads: StatsTable, shared: Collection[str], late: bool) -> dict[str, float]:
     """Of each top-level part, and of the networks in one that holds only a few, such as PPO's actor and critic."""
     parts: dict[str, dict[str, float]] = defaultdict(dict)
-    norms = np.where(grads.column("nonfinite") > 0, np.nan, grads.column("norm"))
-    for name, norm in zip(grads.names, norms.tolist(), strict=True):
+    for name, norm in zip(grads.names, _norms(grads).tolist(), strict=True):
         parts[name.partition(".")[0]][name] = norm
     for part, own in list(parts.items()):
         paths = [name.split(".") for name in own]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trackdiag.core.metrics import Metric
 from trackdiag.core.notices import UNSPOKEN, Notices, Reason
+from trackdiag.measurements.arguments import ModuleCall, WholeStep
 from trackdiag.measurements.catalog import BUILT_IN, HOOKS, MODULE_HOOKS, ChosenMeasurement
 from trackdiag.measurements.guards import run_hook
-from trackdiag.measurements.values import Result, check_weights, checked_values, pools_of, scalars_of
+from trackdiag.measurements.values import Outcome, Result, check_weights, outcome_of, pools_of
 
 # A measurement may rightly wait for a later step or a slower optimizer, so it has this many samples before a warning.
 _SAMPLES_OF_GRACE = 10
@@ -24,7 +25,7 @@ class Measurer:
     def __init__(self, chosen: Sequence[ChosenMeasurement], notices: Notices) -> None:
         self._chosen, self._notices = {one.name: one for one in chosen}, notices
         self._pools = {one.name: pools_of(one.measurement) for one in chosen}
-        self._by_hook = {hook: [one for one in chosen if one.has(hook)] for hook in HOOKS}
+        self._by_hook = {hook: [one for one in chosen if one.has(hook)] for hook in (*HOOKS, "combine")}
         self._users_own = {one.name for one in chosen if type(one.measurement) is not BUILT_IN.get(one.name)}
         self._takes_mask = {
             one.name for one in chosen if "mask" in inspect.signature(one.measurement.on_function).parameters
@@ -49,7 +50,7 @@ class Measurer:
 
     def subjects(self, hooks: Iterable[str] = MODULE_HOOKS) -> set[str]:
         """What to mark as withheld when `hooks` could not be called."""
-        return {one.subject for hook in hooks for one in self.having(hook)}
+        return {one.subject(hook) for hook in hooks for one in self.having(hook)}
 
     def note_modules(self, any_selected: bool) -> None:
         """Learn whether there is a submodule for the hooks on module calls to see."""
@@ -64,12 +65,38 @@ class Measurer:
             try:
                 returned = run_hook(one.measurement, hook, arguments, keywords)
                 if returned is not None:
-                    values = checked_values(returned, self._pools[one.name], one.measurement.totals)
-                    result = Result(one.name, one.subject, place, values, hook=hook, sharding=one.measurement._sharding)
-                    results += [result] if values else []
+                    result = Result(one.name, one.subject(hook), place, hook=hook, sharding=one.measurement._sharding)
+                    if hook == "on_forward" and callable(returned):
+                        result.later = returned
+                    else:
+                        result.take(returned, self._pools[one.name], one.measurement.totals)
+                    results += [] if result.is_empty else [result]
             except Exception as error:
                 self._drop(one, hook, place, error)
         return results
+
+    def settled(self, results: Iterable[Result]) -> list[Result]:
+        """`results`, once the functions that hooks returned in place of values have been called."""
+        kept = []
+        for result in results:
+            later, result.later, one = result.later, None, self._chosen[result.measurement]
+            try:
+                if later is not None and one.name not in self.dropped and (returned := later()) is not None:
+                    result.take(returned, self._pools[one.name], one.measurement.totals)
+            except Exception as error:
+                self._drop(one, result.hook, result.place, error)
+            kept += [] if result.is_empty else [result]
+        return kept
+
+    def wanting_gradient(self, call: ModuleCall) -> list[ChosenMeasurement]:
+        """The measurements whose `on_backward` is to see this call."""
+        wanting = []
+        for one in self.having("on_backward"):
+            try:
+                wanting += [one] if run_hook(one.measurement, "wants_gradient", [call], {}) else []
+            except Exception as error:
+                self._drop(one, "wants_gradient", call.name, error)
+        return wanting
 
     def call_on_function(
         self, place: str, module: Any, function: str, args: Any, kwargs: Any, mask: Any
@@ -81,32 +108,53 @@ class Measurer:
                 results += self.call("on_function", place, module, function, args, kwargs, only=[one], **more)
         return results
 
-    def scalars(self, results: Iterable[Result]) -> dict[str, float]:
-        """A report's scalars, from a sample's results once they are on the host."""
-        by_measurement = defaultdict(list)
+    def outcome(self, results: Iterable[Result], step: WholeStep) -> tuple[Outcome, dict[str, Reason]]:
+        """What a sample's results add to its report, once they are on the host, and why any metric is withheld."""
+        by_measurement: dict[str, list[Result]] = defaultdict(list)
         for result in results:
             by_measurement[result.measurement].append(result)
-        scalars: dict[str, float] = {}
-        for name, own in by_measurement.items():
-            if found := self._scalars_of(self._chosen[name], own):
+        whole, reasons = Outcome(), dict[str, Reason]()
+        for name in dict.fromkeys([*by_measurement, *(one.name for one in self.having("combine"))]):
+            one = self._chosen[name]
+            own = self._outcome_of(one, by_measurement[name], step)
+            if own.scalars or own.withheld:
                 self._gave_values.add(name)
-                scalars |= found
-        return scalars
+            whole.scalars |= own.scalars
+            whole.estimated |= own.estimated
+            # Only a user who named the measurement is warned. Otherwise the reason is in the record and on the page.
+            reasons |= {key: Reason(why, key if one.asked_for else UNSPOKEN) for key, why in own.withheld.items()}
+        return whole, reasons
 
-    def _scalars_of(self, one: ChosenMeasurement, results: list[Result]) -> dict[str, float]:
+    def _outcome_of(self, one: ChosenMeasurement, results: list[Result], step: WholeStep) -> Outcome:
         try:
             for result in results:
                 hook, place = result.hook, result.place
                 check_weights(result.values)
-            hook, place = "derive", ""
-            return scalars_of(one.measurement, results)
+            hook, place = "derive" if one.has("derive") else "combine", ""
+            return outcome_of(one.measurement, results, step if one.has("combine") else None)
         except Exception as error:
             self._drop(one, hook, place, error)
             self._failed_on_host[one.name] = self.dropped[one.name]
-            return {}
+            return Outcome()
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {}
+        for name, one in self._chosen.items():
+            try:
+                states[name] = one.measurement.state_dict()
+            except Exception as error:
+                self._drop(one, "state_dict", "", error)
+        return {name: state for name, state in states.items() if state}
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        for name, one in self._chosen.items():
+            try:
+                one.measurement.load_state_dict(states.get(name, {}))
+            except Exception as error:
+                self._drop(one, "load_state_dict", "", error)
 
     def unanswered(self, results: Iterable[Result]) -> dict[str, Reason]:
-        """Why each measurement that the user asked for has no result. Call it once for each sample, after `scalars`."""
+        """Why each measurement that the user asked for has no result. Call it once for each sample, after `outcome`."""
         self._samples += 1
         answered = {result.measurement for result in results}
         reasons = {name: self._why_empty(one, name in answered) for name, one in self._chosen.items() if one.asked_for}
@@ -117,7 +165,7 @@ class Measurer:
             return Reason(own_words) if own_words and not answered else None
         if one.name in self._gave_values:
             return None
-        if not self._has_modules and not one.has("on_step"):
+        if not self._has_modules and not any(map(one.has, set(self._by_hook) - set(MODULE_HOOKS))):
             return Reason(
                 f"{one.label} measures the calls of submodules, and the model has none that is watched. "
                 "Put a single layer in an nn.Sequential, or check include and exclude"

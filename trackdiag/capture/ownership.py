@@ -29,10 +29,15 @@ class Ownership:
         self.parameters = {
             name: p
             for name, p in layers.parameters.items()
-            if (id(p) in self.held or (leads and id(p) not in self.held_at_all))
-            and not nn.parameter.is_lazy(p)
-            and (p.is_floating_point() or p.is_complex())
-            and not p.is_meta
+            if (id(p) in self.held or (leads and id(p) not in self.held_at_all)) and _has_values(p)
+        }
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """The whole model's parameters that an optimizer holds, and any others that are watched and trainable."""
+        return {
+            name: p
+            for name, p in self._layers.parameters.items()
+            if (id(p) in self.held_at_all or (p.requires_grad and self._layers.selected(name))) and _has_values(p)
         }
 
     @functools.cached_property
@@ -71,3 +76,8 @@ class Ownership:
         """The modules and parameters of its own whose parent is not. Each other one lies below the nearest of these."""
         own = dict.fromkeys([*filter(self.owns, self._layers.modules), *self.parameters])
         return [name for name in own if parent(name) not in own]
+
+
+def _has_values(parameter: nn.Parameter) -> bool:
+    is_made = not (nn.parameter.is_lazy(parameter) or parameter.is_meta)
+    return is_made and (parameter.is_floating_point() or parameter.is_complex())

@@ -1,8 +1,8 @@
-"""Runs the measurements' `on_step` hook, with each gradient as the optimizer got it."""
+"""Runs the measurements' hooks on parameters: `before_step`, and `on_step` with the gradient that the optimizer got."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,7 +11,8 @@ from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.sample import OptimizerSample
 from trackdiag.capture.updates import Updates
 from trackdiag.core.notices import Reason
-from trackdiag.measurements.base import ParameterStep
+from trackdiag.measurements.arguments import ParameterStep, Weights
+from trackdiag.measurements.catalog import ChosenMeasurement
 from trackdiag.measurements.values import Result
 from trackdiag.torch_access import shards, torch_private
 
@@ -31,32 +32,43 @@ _OTHER_LAYOUT = Reason(
 )
 
 
+def measure_weights(
+    parameters: Mapping[str, nn.Parameter], measurer: Measurer, able: Sequence[ChosenMeasurement], into: OptimizerSample
+) -> None:
+    """Call the `before_step` of the measurements in `able`."""
+    for name, parameter in parameters.items() if able else ():
+        value, piece = shards.local(parameter).detach(), shards.piece_of(parameter)
+        if value.numel():
+            weights = Weights(name=name, value=value, trainable=parameter.requires_grad, shard=piece.shard)
+            able = [one for one in able if one.name not in measurer.dropped]
+            _keep(measurer.call("before_step", name, weights, only=able), piece, into)
+
+
 class ParameterSteps:
     """Made just before an optimizer uses the gradients, and measured just after.
 
     Some optimizers write over `.grad`: Nesterov's SGD does, and so does a fused one that unscales it. So the gradients
-    are copied if the budget allows, and otherwise they are used only if they are still as they were.
+    are copied if a measurement needs them and the budget allows. Otherwise they are used only if they are as they were.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], scale: float, budget: float) -> None:
-        with_grads = {name: p for name, p in parameters.items() if p.grad is not None}
-        self._parameters = {name: p for name, p in with_grads.items() if shards.piece_of(p) == shards.piece_of(p.grad)}
-        self._leaves_some_out = len(self._parameters) < len(with_grads)
-        grads = {name: shards.local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
-        fits = sum(grad.numel() * grad.element_size() for grad in grads.values()) <= budget
-        self._grads = {name: grad / scale for name, grad in grads.items()} if fits else grads
+    def __init__(self, parameters: Mapping[str, nn.Parameter], measurer: Measurer, scale: float, budget: float) -> None:
+        self._parameters, self._measurer = {name: p for name, p in parameters.items() if p.grad is not None}, measurer
+        grads = {
+            name: shards.local(p.grad)
+            for name, p in parameters.items()
+            if p.grad is not None and shards.piece_of(p) == shards.piece_of(p.grad)
+        }
+        is_needed = scale != 1 or any(one.measurement.needs_grad for one in measurer.having("on_step"))
+        copies = is_needed and sum(grad.numel() * grad.element_size() for grad in grads.values()) <= budget
+        self._grads = {name: grad / scale for name, grad in grads.items()} if copies else grads
         self._versions = {name: torch_private.version(grad) for name, grad in self._grads.items()}
-        self._still_scaled = not fits and scale != 1
+        self._still_scaled = not copies and scale != 1
 
-    def measure(self, measurer: Measurer, optimizer: Optimizer, updates: Updates | None, into: OptimizerSample) -> None:
-        if self._still_scaled or any(torch_private.version(g) != self._versions[n] for n, g in self._grads.items()):
-            into.withheld |= dict.fromkeys(measurer.subjects(["on_step"]), _REWRITTEN)
-            return
-        if self._leaves_some_out:
-            into.withheld |= dict.fromkeys(measurer.subjects(["on_step"]), _OTHER_LAYOUT)
+    def measure(self, optimizer: Optimizer, updates: Updates | None, into: OptimizerSample) -> None:
+        grads = {} if self._still_scaled else self._grads
+        grads = {name: grad for name, grad in grads.items() if torch_private.version(grad) == self._versions[name]}
         previous = {} if updates is None else updates.whole_copies()
-        able = [one for one in measurer.having("on_step") if previous or not one.measurement.needs_previous]
-        into.withheld |= {one.subject: _NO_PREVIOUS for one in measurer.having("on_step") if one not in able}
+        able = [one for one in self._measurer.having("on_step") if self._can_run(one, grads, previous, into)]
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
         for name, parameter in self._parameters.items():
             value = shards.local(parameter).detach()
@@ -66,17 +78,37 @@ class ParameterSteps:
             step = ParameterStep(
                 name=name,
                 value=value,
-                grad=self._grads[name],
+                grad=grads.get(name),
                 state={key: shards.local(item) if isinstance(item, Tensor) else item for key, item in state.items()},
                 group=groups[id(parameter)],
                 previous=previous.get(name),
+                pair=None if updates is None else updates.pair(name),
             )
-            able = [one for one in able if one.name not in measurer.dropped]
-            for result in measurer.call("on_step", name, step, only=able):
-                result.per_rank = shards.piece_of(parameter).shards > 1
-                if result.per_rank and _drop_unweighted_means(result):
-                    into.withheld[result.subject] = _UNWEIGHTED
-                into.results.append(result)
+            able = [one for one in able if one.name not in self._measurer.dropped]
+            now = able if name in grads else [one for one in able if not one.measurement.needs_grad]
+            _keep(self._measurer.call("on_step", name, step, only=now), shards.piece_of(parameter), into)
+
+    def _can_run(
+        self, one: ChosenMeasurement, grads: Mapping[str, Tensor], previous: Mapping[str, Tensor], into: OptimizerSample
+    ) -> bool:
+        own = one.measurement
+        if own.needs_grad and len(grads) < len(self._grads):
+            into.withheld[one.name] = _REWRITTEN
+            return False
+        if own.needs_previous is True and not previous:
+            into.withheld[one.name] = _NO_PREVIOUS
+            return False
+        if own.needs_grad and len(self._grads) < len(self._parameters):
+            into.withheld[one.name] = _OTHER_LAYOUT
+        return True
+
+
+def _keep(results: list[Result], piece: shards.Piece, into: OptimizerSample) -> None:
+    for result in results:
+        result.per_rank, result.shard = piece.shards > 1, piece.shard
+        if result.per_rank and _drop_unweighted_means(result):
+            into.withheld[result.measurement] = _UNWEIGHTED
+        into.results.append(result)
 
 
 def _drop_unweighted_means(result: Result) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from trackdiag.core.clock import ancestry
 from trackdiag.core.notices import Reason
 from trackdiag.core.records import FeatureScores
+from trackdiag.measurements.arguments import Group
 from trackdiag.measurements.values import Result
 from trackdiag.reduce import Partial
 from trackdiag.torch_access.shards import Piece
@@ -86,6 +87,8 @@ class OptimizerSample:
     by_hand: bool = False  # a `manual_step`, whose gradients are read as the block begins
     partials: dict[str, dict[str, Partial]] = field(default_factory=dict)  # by signal, then by name
     results: list[Result] = field(default_factory=list)  # of the measurements
+    groups: dict[int, Group] = field(default_factory=dict)  # of its optimizer, numbered through the optimizers
+    batches: int | None = 1  # the ranks that it is pooled over, or None if some of them share a batch
     shown: list[str] = field(default_factory=list)  # the selected names in forward order; `grad` holds others too
     top_names: list[str] = field(default_factory=list)  # these three are as in `Ownership`
     networks: list[str] = field(default_factory=list)

@@ -85,11 +85,14 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         counts = self._counter.state_dict(self._steps.optimizers)
-        return counts | self._schedule.state_dict() | self.loss_scale.state_dict()
+        measured = {"measurements": self._measurer.state_dict()}
+        return counts | self._schedule.state_dict() | self.loss_scale.state_dict() | measured
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for part in (self._counter, self._schedule, self.loss_scale):
             part.load_state_dict(state)
+        if self.step:
+            self._measurer.load_state_dict(state.get("measurements", {}))
         self._collector.resume(self.step)
 
     def sample_soon(self, at_once: bool) -> None:
@@ -199,7 +202,8 @@ class Sampler:
                 reader.sample.estimated["update"] = _FROM_THE_INNER_STEP
         self._reader = reader
         self.loss_scale.note(optimizer, reader.sample)
-        reader.before_step(optimizer, clock=max(self.step, reader.sample.step))
+        earlier = (other for other in self._steps.optimizers if other.active and other.number < tracked.number)
+        reader.before_step(optimizer, max(self.step, reader.sample.step), sum(other.groups for other in earlier))
         leads = reader.sample.step > self.step
         call.when_gradients_are_ready(lambda: reader.read_passes(hooks, with_saliency=leads))
 
@@ -208,7 +212,7 @@ class Sampler:
 
     def _new_reader(self, tracked: TrackedOptimizer, ownership: Ownership) -> StepReader:
         reader = StepReader(tracked, ownership, self._layers, self._options, self._measurer, self._notices)
-        reader.read_weights()
+        reader.read_weights(leads=reader.sample.step > self.step)
         return reader
 
     def _finish_step(self, tracked: TrackedOptimizer, reader: StepReader | None, advanced: bool) -> None:

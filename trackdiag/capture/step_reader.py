@@ -16,11 +16,14 @@ from trackdiag.capture.hooks.pass_hooks import PassHooks
 from trackdiag.capture.layers import Layers, parent
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.ownership import Ownership
-from trackdiag.capture.parameter_steps import ParameterSteps
+from trackdiag.capture.parameter_steps import ParameterSteps, measure_weights
 from trackdiag.capture.reducing import PieceRows, reduce_named
 from trackdiag.capture.sample import ACTIVATIONS, NO_SCALER, OptimizerSample
 from trackdiag.capture.updates import Updates
 from trackdiag.core.notices import Notices, Reason
+from trackdiag.measurements.arguments import Group
+from trackdiag.measurements.catalog import BACKWARD_HOOKS
+from trackdiag.measurements.values import WEIGHT_HOOKS
 from trackdiag.reduce import to_host
 from trackdiag.torch_access import distributed_private, shards, torch_private
 
@@ -67,6 +70,13 @@ class StepReader:
     def _budget(self) -> float:
         return self._options.update_budget_mb * 2**20
 
+    @property
+    def _left(self) -> float:
+        """The bytes that a copy of the gradients may take. For the default measurements alone, the two copies share."""
+        if self._updates is None or any(one.measurement.needs_grad for one in self._measurer.having("on_step")):
+            return self._budget
+        return self._budget - self._updates.bytes
+
     @contextlib.contextmanager
     def _measuring(self, *signals: str) -> Iterator[None]:
         try:
@@ -76,13 +86,17 @@ class StepReader:
             for signal in signals:
                 self.sample.withhold(signal, reason)
 
-    def read_weights(self) -> None:
+    def read_weights(self, leads: bool) -> None:
+        """`leads` says that no other optimizer has taken a step of this number."""
         signals, sample = set(self._options.signals), self.sample
         is_flattened = any(map(torch_private.is_flattened, self._parameters.values()))
         if is_flattened or distributed_private.hides_dtensors(self._layers.root):
             self._parameters = {}
-            for signal in signals - set(ACTIVATIONS) | self._measurer.subjects(["on_step"]):
+            for signal in signals - set(ACTIVATIONS) | self._measurer.subjects([*WEIGHT_HOOKS, "on_gradient"]):
                 sample.withhold(signal, _FLATTENED)
+        elif subjects := self._measurer.subjects(["before_step"]):
+            with self._measuring(*subjects), torch_private.unobserved():
+                self._measure_weights(leads)
         sample.share.pieces = {n: shards.piece_of(p) for n, p in self._parameters.items() if shards.is_sharded(p)}
         trained = [p for p in self._parameters.values() if id(p) in self._held and p.requires_grad]
         if trained:  # of the type that most weights have: norms often stay in float32
@@ -100,8 +114,20 @@ class StepReader:
             with self._measuring("update"), torch_private.unobserved():
                 self._updates = Updates(dict(moving), self._budget)
 
-    def before_step(self, optimizer: Optimizer, clock: int) -> None:
+    def _measure_weights(self, leads: bool) -> None:
+        ownership, able = self._ownership, self._measurer.having("before_step")
+        of_all = [one for one in able if one.measurement.needs_every_parameter]
+        own = {name: p for name, p in ownership.trained().items() if name in self._parameters}
+        selected = {name: p for name, p in own.items() if self._layers.selected(name)}
+        measure_weights(selected, self._measurer, [one for one in able if one not in of_all], self.sample)
+        measure_weights(ownership.trained() if leads else {}, self._measurer, of_all, self.sample)
+
+    def before_step(self, optimizer: Optimizer, clock: int, first_group: int) -> None:
         sample, ownership = self.sample, self._ownership
+        names = {id(parameter): name for name, parameter in self._layers.parameters.items()}
+        for number, group in enumerate(optimizer.param_groups, first_group):
+            if own := [names[id(parameter)] for parameter in group["params"] if id(parameter) in names]:
+                sample.groups[number] = Group(None if group.get("lr") is None else float(group["lr"]), own)
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         if rates:
             sample.scalars["global/lr"] = float(max(rates))
@@ -115,7 +141,7 @@ class StepReader:
         if subjects := self._measurer.subjects(["on_step"]):
             own = {n: p for n, p in self._parameters.items() if id(p) in self._held and self._layers.selected(n)}
             with self._measuring(*subjects), torch_private.unobserved():
-                self._parameter_steps = ParameterSteps(own, self.sample.scale_at_step, self._budget)
+                self._parameter_steps = ParameterSteps(own, self._measurer, self.sample.scale_at_step, self._left)
         if hooks is None:
             self._withhold_passes("this optimizer's step was not expected, so the hooks were off during its passes")
             return
@@ -135,11 +161,13 @@ class StepReader:
                 hooks.read_saliency(self.sample)
 
     def _withhold_passes(self, reason: str) -> None:
-        for subject in {"grad", *ACTIVATIONS}.intersection(self._options.signals) | self._measurer.subjects():
+        measured = self._measurer.subjects() | self._measurer.subjects(BACKWARD_HOOKS)
+        for subject in {"grad", *ACTIVATIONS}.intersection(self._options.signals) | measured:
             self.sample.withhold(subject, Reason(reason))
 
     def _read_activations(self, hooks: PassHooks, passes: list[BackwardPass]) -> None:
         with self._measuring(*ACTIVATIONS, *sorted(self._measurer.subjects().difference(ACTIVATIONS))):
+            hooks.read_results(self.sample, passes, self._parameters)
             hooks.read_activations(self.sample, passes, self._ownership.owns)
 
     def withhold_update(self, reason: Reason) -> None:
@@ -152,7 +180,7 @@ class StepReader:
             self._withhold_passes("the optimizer did not call its closure")
         if self._parameter_steps is not None:
             with self._measuring(*self._measurer.subjects(["on_step"])), torch_private.unobserved():
-                self._parameter_steps.measure(self._measurer, optimizer, self._updates, self.sample)
+                self._parameter_steps.measure(optimizer, self._updates, self.sample)
             self._parameter_steps = None
         if "update" not in self._options.signals:
             self._updates = None
@@ -166,8 +194,12 @@ class StepReader:
         if self._running is not None and hooks is not None:
             self._read_activations(hooks, [self._running])
         if sample.loss_scale != 1 and self._options.scaler is None:
-            for subject in self._measurer.subjects(["on_backward"]):
-                sample.withhold(subject, NO_SCALER)
+            # A fused optimizer tells the scale at the step, in time for the signals but too late for these hooks.
+            scaled = {r.measurement for r in sample.results if r.hook in ("on_backward", "on_gradient")}
+            for name in scaled:
+                sample.withhold(name, NO_SCALER)
+        with torch_private.unobserved():
+            sample.results = self._measurer.settled(sample.results)
         for name, reason in list(self._measurer.dropped.items()):
             sample.withhold(name, reason)
         self._bring_to_host(None if "update" in sample.withheld else self._updates)

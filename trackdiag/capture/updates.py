@@ -25,6 +25,7 @@ class Updates:
         self.least_stride = max(1, math.ceil(size / budget))
         self._strides = {name: _stride(v, self.least_stride) for name, v in values.items()}
         self._before = {name: [_widened(part) for part in _parts(v, self._strides[name])] for name, v in values.items()}
+        self.bytes = size // self.least_stride
         self._results: dict[str, list[Partial]] = {}
 
     def measure(self, histograms: bool) -> None:
@@ -41,6 +42,12 @@ class Updates:
     def whole_copies(self) -> dict[str, Tensor]:
         """The weights from before the step, or nothing if the budget allowed only a part. Call before `measure`."""
         return {name: parts[0] for name, parts in self._before.items()} if self.least_stride == 1 else {}
+
+    def pair(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """The same values of a parameter from before the step and now. Call before `measure`."""
+        if name not in self._before:
+            return None
+        return self._before[name][0], _parts(_values(self._parameters[name]).detach(), self._strides[name])[0]
 
     def partials(self) -> list[Partial]:
         return [partial for parts in self._results.values() for partial in parts]

@@ -13,6 +13,7 @@ from trackdiag.core.notices import InputError
 Pool = Literal["mean", "max", "min", "sum"]
 Scale = Literal["auto", "linear", "log"]
 POOLS: tuple[str, ...] = get_args(Pool)
+GLOBAL = "global/"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Metric:
 
     Args:
         name: The first part of each key, as in `<name>/<module>`. It may hold letters, digits and underscores.
+            A name such as `global/log_z` is the whole key, of one number for the model.
         doc: A sentence or two on what the number means. The page shows it under the chart.
         pool: How values from several calls, micro-batches and ranks become one: "mean", "max", "min" or "sum".
         scale: The colour scale. "auto" is logarithmic for positive values that span two decades or more, centred on
@@ -49,7 +51,7 @@ class Metric:
         for field in ("name", "doc", "title", "unit"):
             if not isinstance(getattr(self, field), str):
                 raise TypeError(f"a metric's {field} must be a string, not {getattr(self, field)!r}")
-        if not re.fullmatch(r"[A-Za-z]\w{0,63}", self.name, re.ASCII):
+        if not re.fullmatch(r"[A-Za-z]\w{0,63}", self.name.removeprefix(GLOBAL), re.ASCII):
             raise InputError(
                 f"a metric's name must be a letter and then up to 63 letters, digits or underscores, not {self.name!r}"
             )
@@ -60,6 +62,11 @@ class Metric:
                 )
         if self.bounds is not None:
             object.__setattr__(self, "bounds", self._checked_bounds(self.bounds))
+
+    @property
+    def is_global(self) -> bool:
+        """Whether it is one number for the whole model."""
+        return self.name.startswith(GLOBAL)
 
     def _checked_bounds(self, bounds: tuple[float, float]) -> tuple[float, float]:
         try:
@@ -75,10 +82,11 @@ class Metric:
 def metric_key(metric: str, place: str, element: int | None = None) -> str:
     """The key of one value. `place` is a module or a parameter, and a vector has one key for each element.
 
-    >>> metric_key("peak", "blocks.0"), metric_key("load", "router", 3)
-    ('peak/blocks.0', 'load/router[3]')
+    >>> metric_key("peak", "blocks.0"), metric_key("load", "router", 3), metric_key("global/log_z", "head")
+    ('peak/blocks.0', 'load/router[3]', 'global/log_z')
     """
-    return f"{metric}/{place}" if element is None else f"{metric}/{place}[{element}]"
+    key = metric if metric.startswith(GLOBAL) else f"{metric}/{place}"
+    return key if element is None else f"{key}[{element}]"
 
 
 def place_of(name: str) -> str:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trackdiag.core.metrics import Metric
-from trackdiag.measurements.base import Measurement, ModuleCall, Sharding, Values
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Measurement, Sharding, Values
 
 _MOST_LOGITS = 1 << 24  # computed at once
 

@@ -1,84 +1,44 @@
-"""The interface that every measurement implements, built in or not, and what its hooks are given."""
+"""The interface that every measurement implements, built in or not."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from trackdiag.core.metrics import Metric, Pool
+from trackdiag.measurements.arguments import LossCall, ModuleCall, ParameterStep, Weights, WholeStep
 
 # By metric name: a number, a tensor of one value, a short vector, or for a weighted mean (value, weight).
 Values = Mapping[str, Any] | None
+TotalPool = Pool | Literal["rows"]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ModuleCall:
-    """One call of one of the model's modules.
+@dataclass(frozen=True)
+class Withheld:
+    """A hook returns this in place of a metric's value that applies but cannot be taken.
 
-    In a padded batch, `output` holds only the real positions. The examples are put end to end as a batch of one, so
-    (batch, tokens, width) becomes (1, real tokens, width). The same is done to `args[0]`, if it has those positions.
-
-    Attributes:
-        name: The module's dotted name, as in `model.named_modules()`.
-        module: The module itself.
-        args: Its positional arguments. A module that works in place has already written over them.
-        kwargs: Its keyword arguments.
-        output: The first floating-point tensor that it returned, detached.
-        parents: The modules that contain it, from the model down to its parent.
-        channel_dim: The dimension of `output` that holds the units: 1 after a convolution, and otherwise -1.
-        grad_fn: The autograd node that made `output`, if there is one.
-        padded: The same call with its padding, as the module saw it. None if nothing was left out, as are the next two.
-        mask: Of shape (batch, tokens), and True for the real positions. It is one row if the output has no dimension
-            of examples.
-        lengths: How many of the positions in `output` each example has. None if it has no dimension of examples.
-        token_dim: The dimension of `output` that `lengths` divides.
+    Example:
+        >>> values = {"peak": Withheld("the output is sparse")}  # report.withheld["peak"] then gives the reason
     """
 
-    name: str
-    module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    output: Tensor
-    parents: tuple[nn.Module, ...]
-    channel_dim: int
-    grad_fn: Any
-    padded: ModuleCall | None = None
-    mask: Tensor | None = None
-    lengths: tuple[int, ...] | None = None
-    token_dim: int = 1
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether `output` is an ordinary tensor: not sparse, nested, complex or empty."""
-        output = self.output
-        return output.layout is torch.strided and not (output.is_nested or output.is_complex()) and output.numel() > 0
+    reason: str
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ParameterStep:
-    """One parameter, just after its optimizer's step. Under FSDP2 the tensors are this rank's shards.
+@dataclass(frozen=True)
+class Estimated:
+    """A hook returns this for a metric whose value is an estimate. Leave `value` out if `derive` computes it.
 
-    Attributes:
-        name: The parameter's dotted name, as in `model.named_parameters()`.
-        value: The weights after the step, detached.
-        grad: The gradient as the optimizer got it: unscaled, and after any clipping.
-        state: The optimizer's state for this parameter, such as Adam's `exp_avg`.
-        group: The optimizer's parameter group that holds it, with its `lr`.
-        previous: The weights before the step, in float32 or wider. Reading it raises unless `needs_previous` is set.
+    Example:
+        >>> values = {"peak": Estimated("from the first example", 3.0)}  # report.estimated["peak"] then says how
     """
 
-    name: str
-    value: Tensor
-    grad: Tensor
-    state: Mapping[str, Any]
-    group: Mapping[str, Any]
-    previous: Tensor | None
+    how: str
+    value: Any = None
 
 
 @dataclass(frozen=True)
@@ -107,9 +67,15 @@ class Measurement:
 
     Attributes:
         metrics: The `Metric` of each number that the measurement reports.
-        totals: Values that hooks may return for `derive` to use, each with how it pools. They are not recorded.
+        totals: Values that hooks may return for `derive` or `combine` to use, each with how it pools. A total that is
+            a matrix pools as "rows", which stacks them. Totals are not recorded.
         functions: Names in `torch.nn.functional` whose calls `on_function` is to see.
+        losses: Names of loss functions in `torch.nn.functional` whose calls `on_loss` is to see.
         needs_previous: Whether `on_step` needs `param.previous`. It shares the copy that the `update` signal makes.
+            With "sample" it reads `param.pair` instead, and so works for a model of any size.
+        needs_grad: Whether `on_step` needs `param.grad` of every parameter, for which the gradients are copied.
+        needs_every_parameter: Whether `before_step` is to see the whole model at once, whichever optimizer steps and
+            whatever `include` and `exclude` say. It should then return only totals.
         needs_forward_values: Whether `on_backward` reads the call's `output`, `args` or `kwargs`. Set it to False if
             it does not: they are then neither copied nor kept until backward, and reading them raises.
         if_empty: What to tell a user who asked for this measurement when a sample holds none of its values, or "" for
@@ -129,9 +95,12 @@ class Measurement:
     """
 
     metrics: Sequence[Metric] = ()
-    totals: Mapping[str, Pool] = {}
+    totals: Mapping[str, TotalPool] = {}
     functions: Sequence[str] = ()
-    needs_previous = False
+    losses: Sequence[str] = ()
+    needs_previous: bool | Literal["sample"] = False
+    needs_grad = True
+    needs_every_parameter = False
     needs_forward_values = True
     if_empty: str | None = None
     pure = False
@@ -142,12 +111,31 @@ class Measurement:
         """This measurement's key in `report.withheld`: its class's name in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def on_forward(self, call: ModuleCall) -> Values:
-        """Measure a module's call. The values are kept, as `<metric>/<module>`, if the step trains on that pass."""
+    def on_forward(self, call: ModuleCall) -> Values | Callable[[], Values]:
+        """Measure a module's call. The values are kept, as `<metric>/<module>`, if the step trains on that pass.
+
+        To decide once the whole pass is known, return a function that gives the values. It is called at the step.
+        """
         return None
+
+    def wants_gradient(self, call: ModuleCall) -> bool:
+        """Whether to run `on_backward` for this call. Nothing is kept of a call that no measurement wants."""
+        return True
 
     def on_backward(self, call: ModuleCall, grad: Tensor) -> Values:
         """Measure the loss's gradient for `call.output`, with any loss scale divided out and without padding."""
+        return None
+
+    def on_loss(self, call: LossCall) -> Values:
+        """Measure a call of one of `losses`, for `global/` metrics. They are kept if the step trains on that loss."""
+        return None
+
+    def on_gradient(self, name: str, grad: Tensor) -> Values:
+        """Measure one backward pass's unscaled gradient of a parameter, before it is accumulated or averaged by DDP."""
+        return None
+
+    def before_step(self, param: Weights) -> Values:
+        """Measure a parameter that is trainable or in an optimizer, before the step. Gives `<metric>/<parameter>`."""
         return None
 
     def on_step(self, param: ParameterStep) -> Values:
@@ -178,3 +166,17 @@ class Measurement:
         at each, and the results are pooled as their metrics say.
         """
         return None
+
+    def combine(self, step: WholeStep) -> Values:
+        """Compute metrics from the totals of all modules and parameters together. It runs off the training thread.
+
+        The value of a metric that is not `global/` is a dict of values by the name that follows the key's slash.
+        """
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs, as values that JSON can hold. It becomes a part of the monitor's state."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue a run. `state` is empty if that run did not have this measurement."""

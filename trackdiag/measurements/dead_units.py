@@ -7,22 +7,25 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from trackdiag.core.metrics import Metric, Pool
-from trackdiag.measurements.base import ModuleCall, Sharding, Values
+from trackdiag.core.metrics import Metric
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Sharding, TotalPool, Values
 from trackdiag.measurements.nonlinearities import Kind, NonlinearityMeasurement
 
 _DORMANT_BELOW = 0.025  # of the layer's mean activity: the tau of Sokar et al. 2023
 _LEAST_INPUTS = 16  # with fewer, a live unit is too often zero for all of them
+_LEAST_UNITS = 4  # a tanh or a sigmoid with fewer is a model's output, and no layer of features
 _SILENT = 1e-4  # a mean magnitude; GELU and SiLU never reach zero
 
 
 class DeadUnits(NonlinearityMeasurement):
-    """Counts the units of ReLU-like layers that never fire, or hardly do.
+    """Counts the units of an activation that never fire, or hardly do.
 
     A unit is a channel after a convolution, and otherwise an index of the last dimension. Its activity is its summed
-    magnitude over all of the step's inputs. It is dead if it is zero for each of them, and dormant if its activity is
-    at most 0.025 of the layer's mean (Sokar et al. 2023, arXiv 2302.12902). Layers that saw under 16 inputs are left
-    out. A module that is used at several places reports the worst of them.
+    magnitude over all of the step's inputs. It is dormant if that is at most 0.025 of the layer's mean (Sokar et al.
+    2023, arXiv 2302.12902), and in a ReLU-like layer it is dead if it is zero for each input. An activation or a gate
+    that is written as functions is reported under the module that ran before it. Layers that saw under 16 inputs are
+    left out. A module that is used at several places reports the worst of them.
     """
 
     metrics = (
@@ -36,15 +39,15 @@ class DeadUnits(NonlinearityMeasurement):
         ),
         Metric(
             "dormant_units",
-            "The share of a ReLU-like layer's units whose mean magnitude is at most 0.025 of the layer's.",
+            "The share of an activation's units whose mean magnitude is at most 0.025 of the layer's.",
             pool="max",
             bounds=(0, 1),
             title="Dormant units",
             unit="share of units",
         ),
     )
-    totals: Mapping[str, Pool] = {"inputs": "sum", "activity": "sum", "dead": "min"}
-    kinds = ("relu", "smooth relu")
+    totals: Mapping[str, TotalPool] = {"inputs": "sum", "activity": "sum", "dead": "min", "can_die": "max"}
+    kinds = ("relu", "smooth relu", "tanh", "sigmoid", "other")
     pure = True
     _sharding = Sharding("values", by_unit=("activity", "dead"))
 
@@ -52,16 +55,20 @@ class DeadUnits(NonlinearityMeasurement):
         values = call.output
         others = [dim for dim in range(values.ndim) if dim != call.channel_dim % values.ndim]
         inputs = values.numel() // values.shape[call.channel_dim]
+        can_die = kind in ("relu", "smooth relu")
+        if not can_die and values.shape[call.channel_dim] < _LEAST_UNITS:
+            return None
         # A sum, since taking the extremes along a dimension is several times slower.
         activity = (values if kind == "relu" else values.abs()).sum(others, dtype=torch.float32)
-        if kind == "relu":
+        if kind != "smooth relu":
             dead = activity == 0
         else:  # a quiet unit is dead only on the negative side: small inputs give small outputs of both signs
             dead = (activity <= _SILENT * inputs) & (values.sum(others, dtype=torch.float32) <= -0.999 * activity)
-        return {"inputs": inputs, "activity": activity, "dead": dead}
+        return {"inputs": inputs, "activity": activity, "dead": dead, "can_die": can_die}
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         if totals["inputs"] < _LEAST_INPUTS:
             return None
         dormant = totals["activity"] <= _DORMANT_BELOW * totals["activity"].mean()
-        return {"dead_units": totals["dead"].mean(dtype=np.float32), "dormant_units": dormant.mean(dtype=np.float32)}
+        dead = totals["dead"].mean(dtype=np.float32) if totals["can_die"] else None
+        return {"dead_units": dead, "dormant_units": dormant.mean(dtype=np.float32)}

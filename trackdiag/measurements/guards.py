@@ -8,15 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from trackdiag.core.notices import InputError
-from trackdiag.measurements.base import Measurement, ModuleCall, ParameterStep, Values
+from trackdiag.measurements.arguments import LossCall, ModuleCall, ParameterStep, Weights
+from trackdiag.measurements.base import Measurement
 from trackdiag.torch_access import isolation, nested, torch_private
 
-_FORWARD_VALUES = ("output", "args", "kwargs", "padded", "is_dense")
+_FORWARD_VALUES = ("output", "args", "kwargs", "padded", "is_dense", "input", "returned")
 # What the messages call each hook's arguments.
 _ARGUMENTS = {
     "on_forward": ("call",),
     "between_modules": ("call",),
     "on_backward": ("call", "grad"),
+    "wants_gradient": ("call",),
+    "on_loss": ("call",),
+    "on_gradient": ("name", "grad"),
+    "before_step": ("param",),
     "on_step": ("param",),
     "on_function": ("module", "function", "args", "kwargs"),
 }
@@ -34,14 +39,15 @@ class _Without:
         return getattr(self._whole, name)
 
 
-def run_hook(measurement: Measurement, hook: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Values:
+def run_hook(measurement: Measurement, hook: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Call the hook and undo its random draws. It raises if the hook writes in place, which cannot be undone."""
-    function: Callable[..., Values] = getattr(measurement, hook)
+    function: Callable[..., Any] = getattr(measurement, hook)
     first, *rest = arguments
     if hook == "on_backward" and not measurement.needs_forward_values:
         first = _Without(first, "call", _FORWARD_VALUES, "needs_forward_values")
-    elif hook == "on_step" and not measurement.needs_previous:
-        first = _Without(first, "param", ("previous",), "needs_previous")
+    elif hook == "on_step" and measurement.needs_previous is not True:
+        hidden = ("previous",) if measurement.needs_previous else ("previous", "pair")
+        first = _Without(first, "param", hidden, "needs_previous")
     if measurement.pure:
         return function(first, *rest, **keywords)
     given = [
@@ -62,7 +68,7 @@ def run_hook(measurement: Measurement, hook: str, arguments: Sequence[Any], keyw
 
 
 def _tensors(label: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, ModuleCall | ParameterStep):
+    if isinstance(value, ModuleCall | ParameterStep | Weights | LossCall):
         for name, part in vars(value).items():
             if name not in ("parents", "group"):  # these would bring in the rest of the model, for each call
                 yield from _tensors(f"{label}.{name}", part)

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
-from trackdiag.measurements.base import Measurement, ModuleCall, Values
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Measurement, Values
 
-Kind = Literal["relu", "smooth relu", "tanh", "sigmoid"]
+Kind = Literal["relu", "smooth relu", "tanh", "sigmoid", "other"]
 
 _SMOOTH_RELUS = (nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _HUGGING_FACE_RELUS = ("GELUActivation", "NewGELUActivation", "SiLUActivation", "QuickGELUActivation")
 _NODES: dict[str, Kind] = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
+_OTHERS = (nn.ELU, nn.CELU, nn.SELU, nn.LeakyReLU, nn.PReLU, nn.RReLU, nn.Softplus, nn.Softsign, nn.GLU, nn.Hardtanh)
+# The elementwise autograd nodes from which activations are written by hand: those that bend, and those that do not.
+_BENT = {
+    *("Relu", "Gelu", "Silu", "Mish", "Elu", "Celu", "LeakyRelu", "PreluKernel", "Softplus", "Tanh", "Sigmoid", "Glu"),
+    *("Hardswish", "Hardtanh", "Hardsigmoid", "Erf", "Sin", "Cos", "Exp", "Abs", "Clamp", "ClampMin", "Maximum"),
+}
+_STRAIGHT = {"Mul", "Add", "Sub", "Rsub", "Div", "Neg", "Pow", "Where", "ToCopy"}
+_MOST_NODES = 16
+_OUTPUT = "trackdiag: a module's output"
 # Autograd nodes after which a dead unit is still zero.
 _KEEP_ZEROS = ("MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool", "Unsqueeze", "Mul", "NativeDropout")
 
@@ -36,7 +46,23 @@ class NonlinearityMeasurement(Measurement):
         raise NotImplementedError
 
     def on_forward(self, call: ModuleCall) -> Values:
-        return self._once(kind_of(call.module), call.grad_fn, call)
+        kind = kind_of(call.module)
+        if kind is None and "other" in self.kinds and self._is_another_activation(call):
+            kind = "other"
+        found = self._once(kind, call.grad_fn, call)
+        if call.grad_fn is not None and "other" in self.kinds:
+            call.grad_fn.metadata[_OUTPUT] = True
+        return found
+
+    def _is_another_activation(self, call: ModuleCall) -> bool:
+        module = call.module
+        if isinstance(module, _OTHERS):
+            return True
+        if type(module).__module__.startswith("torch.") or next(module.children(), None) is not None:
+            return False
+        whole = call.padded or call
+        source = whole.args[0].grad_fn if whole.args and isinstance(whole.args[0], Tensor) else None
+        return all(own.ndim < 2 for own in module.parameters()) and _is_an_activation(call.grad_fn, source)
 
     def between_modules(self, call: ModuleCall) -> Values:
         """Finds a function such as `F.relu` in the graph. A ReLU is also looked for behind pooling and dropout."""
@@ -48,7 +74,9 @@ class NonlinearityMeasurement(Measurement):
             node = sources[0]
         kind = _NODES.get(node.name().partition("Backward")[0])
         if kind not in self.kinds or id(self) in node.metadata or (node is not call.grad_fn and kind != "relu"):
-            return None
+            is_new = id(self) not in node.metadata and kind_of(call.module) is None
+            is_another = "other" in self.kinds and is_new and _is_an_activation(call.grad_fn)
+            return self._once("other", call.grad_fn, call) if is_another else None
         return self._once(kind, node, call)
 
     def _once(self, kind: Kind | None, node: Any, call: ModuleCall) -> Values:
@@ -57,3 +85,22 @@ class NonlinearityMeasurement(Measurement):
         if node is not None:  # so that the next layer does not measure the same values again as its input
             node.metadata[id(self)] = True
         return self.of_activation(kind, call)
+
+
+def _is_an_activation(top: Any, source: Any = None) -> bool:
+    """Whether elementwise functions, of which one bends or gates, made `top` from `source` or from modules' outputs."""
+    nodes, seen, bends = [top], set[Any](), False
+    while nodes and len(seen) <= _MOST_NODES:
+        node = nodes.pop()
+        if node is None or node is source or node in seen or _OUTPUT in node.metadata:
+            continue
+        seen.add(node)
+        name = node.name().partition("Backward")[0]
+        inputs = [own for own, _ in node.next_functions if own is not None]
+        if name in _BENT or name in _STRAIGHT:
+            is_a_product = name == "Mul" and sum("AccumulateGrad" not in own.name() for own in inputs) == 2
+            bends |= name in _BENT or name == "Pow" or is_a_product
+            nodes += inputs
+        elif inputs and not name.startswith(("Split", "Slice", "View", "Unsqueeze")):  # those only cut or shape
+            return False
+    return bends and not nodes

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from trackdiag.core.metrics import Metric
-from trackdiag.measurements.base import ModuleCall, Sharding, Values
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Sharding, Values
 from trackdiag.measurements.nonlinearities import Kind, NonlinearityMeasurement
 
 _WITHIN = 0.01  # of the half-range from a bound, where tanh's slope is under 2% of its peak

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from trackdiag.core.metrics import Metric
-from trackdiag.measurements.base import Measurement, ModuleCall, Values
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Measurement, Values
 from trackdiag.measurements.nonlinearities import kind_of
 
 _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
@@ -17,20 +18,38 @@ class Similarity(Measurement):
     """Takes the mean cosine over pairs of vectors, in the output of each block and each top-level layer.
 
     It reads up to 8 examples, 16 tokens of each and 4,096 values of a vector, evenly spaced, and takes the batch to
-    be the first dimension. A cosine near 1 means that the layer's output no longer depends on its input.
+    be the first dimension. A cosine near 1 means that the layer's output no longer depends on its input. Healthy
+    language models have a few huge channels that push the plain cosine to 1 as well, so the scaled forms first divide
+    each coordinate by its RMS over the vectors that are compared.
     """
 
     metrics = (
         Metric(
+            "scaled_token_similarity",
+            "The mean cosine between the tokens of one example, with all channels scaled alike. Near 1, every token "
+            "has the same vector.",
+            bounds=(0, 1),
+            title="Similarity between tokens, channels scaled",
+            unit="mean cosine",
+        ),
+        Metric(
+            "scaled_sample_similarity",
+            "The mean cosine between different examples, with all channels scaled alike. Near 1, the output no longer "
+            "depends on the input.",
+            bounds=(0, 1),
+            title="Similarity between examples, channels scaled",
+            unit="mean cosine",
+        ),
+        Metric(
             "token_similarity",
-            "The mean cosine between the tokens of one example. Near 1, every token has the same vector.",
+            "The mean cosine between the tokens of one example. A few huge channels can push it to 1.",
             bounds=(0, 1),
             title="Similarity between tokens",
             unit="mean cosine",
         ),
         Metric(
             "sample_similarity",
-            "The mean cosine between different examples. Near 1, the output no longer depends on the input.",
+            "The mean cosine between different examples. A few huge channels can push it to 1.",
             bounds=(0, 1),
             title="Similarity between examples",
             unit="mean cosine",
@@ -48,13 +67,14 @@ class Similarity(Measurement):
             return None
         if values.ndim == 3 and call.channel_dim == -1:
             tokens = [_spaced(group, 1, _MOST_TOKENS).float() for group in groups]
-            if cosines := [_mean_cosine(group) for group in tokens if group.shape[1] > 1]:
-                found["token_similarity"] = torch.stack(cosines).mean()
+            if cosines := [_mean_cosines(group) for group in tokens if group.shape[1] > 1]:
+                found["token_similarity"], found["scaled_token_similarity"] = torch.stack(cosines).mean(0)
         if len(groups) > 1:  # examples are compared over as many real tokens as the shortest has
             shortest = min(group.shape[call.token_dim] for group in groups)
             groups = [torch.cat([group.narrow(call.token_dim, 0, shortest) for group in groups])]
         if len(some := groups[0]) > 1:
-            found["sample_similarity"] = _mean_cosine(_spaced(some.flatten(1), 1, _MOST_WIDTH).float())
+            both = _mean_cosines(_spaced(some.flatten(1), 1, _MOST_WIDTH).float())
+            found["sample_similarity"], found["scaled_sample_similarity"] = both
         return found
 
 
@@ -85,9 +105,10 @@ def _spaced(values: Tensor, dim: int, most: int) -> Tensor:
     return values[(slice(None),) * dim + (slice(None, None, _stride(values.shape[dim], most)),)]
 
 
-def _mean_cosine(vectors: Tensor) -> Tensor:
-    """Over the pairs along the last dimension but one. A zero vector has a cosine of 0 with every other."""
+def _mean_cosines(vectors: Tensor) -> Tensor:
+    """The plain and the scaled one, over the pairs along the last dimension but one. A zero vector counts as 0."""
     count = vectors.shape[-2]
-    directions = nn.functional.normalize(vectors, dim=-1, eps=1e-30)
+    scaled = vectors * (vectors * vectors).sum(-2, keepdim=True).clamp_(min=1e-37).rsqrt_()
+    directions = nn.functional.normalize(torch.stack([vectors, scaled]), dim=-1, eps=1e-30)
     pairs = directions.sum(-2).square().sum(-1) - directions.square().sum((-2, -1))
-    return pairs.mean() / (count * (count - 1))
+    return pairs.reshape(2, -1).mean(1) / (count * (count - 1))

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from trackdiag.core.metrics import metric_key
+from trackdiag.core.metrics import GLOBAL, metric_key
 from trackdiag.core.notices import near
-from trackdiag.measurements.base import Measurement, Sharding
+from trackdiag.measurements.arguments import WholeStep
+from trackdiag.measurements.base import Estimated, Measurement, Sharding, Values, Withheld
 from trackdiag.reduce import snapshot
 
 MOST_ELEMENTS = 1024  # of a recorded vector, since each element is a key
-_COMBINE = {"max": np.maximum, "min": np.minimum, "sum": np.add}
+WEIGHT_HOOKS = ("before_step", "on_step")  # every replica gives these the same values, and other hooks its own batch
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+    "max": np.maximum,
+    "min": np.minimum,
+    "sum": np.add,
+    "rows": lambda above, below: np.concatenate([above, below]),
+}
 
 
 @dataclass(eq=False)
@@ -52,16 +59,55 @@ class Result:
         per_rank: Whether each rank holds a different part. If not, rank 0's result stands for all.
         hook: The hook that returned it.
         sharding: As the measurement declares it.
+        shard: Which shard of the parameter it is of.
+        withheld: By metric, why there is no value.
+        estimated: By metric, how the value is estimated.
+        later: What the hook returned in place of values, until that has been called.
     """
 
     measurement: str
     subject: str
     place: str
-    values: dict[str, Value]
+    values: dict[str, Value] = field(default_factory=dict)
     site: int = 0
     per_rank: bool = True
     hook: str = "on_forward"
     sharding: Sharding = field(default_factory=Sharding)
+    shard: tuple[int, ...] = ()
+    withheld: dict[str, str] = field(default_factory=dict)
+    estimated: dict[str, str] = field(default_factory=dict)
+    later: Callable[[], Values] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.values or self.withheld or self.later)
+
+    def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str]) -> None:
+        """Keep copies of what a hook returned. It raises if that is not what the measurement declared."""
+        if not isinstance(returned, Mapping):
+            raise TypeError(f"a hook returns None or a dict by metric name, not a {type(returned).__name__}")
+        self.values, self.withheld, self.estimated = {}, {}, {}
+        for name, given in returned.items():
+            if name not in pools:
+                raise ValueError(
+                    f"it returned {name!r}, which it does not declare. It declares {near(str(name), pools)}"
+                )
+            if isinstance(given, Estimated):
+                self.estimated[name], given = given.how, given.value
+            if isinstance(given, Withheld):
+                self.withheld[name] = given.reason
+            elif given is not None:
+                self.values[name] = _checked(name, given, pools[name], np.inf if name in totals else MOST_ELEMENTS)
+        check_weights(self.values)
+
+
+@dataclass
+class Outcome:
+    """What the measurements add to a report. The notes are by metric."""
+
+    scalars: dict[str, float] = field(default_factory=dict)
+    withheld: dict[str, str] = field(default_factory=dict)
+    estimated: dict[str, str] = field(default_factory=dict)
 
 
 def pools_of(measurement: Measurement) -> dict[str, str]:
@@ -69,31 +115,22 @@ def pools_of(measurement: Measurement) -> dict[str, str]:
     return {**measurement.totals, **{metric.name: metric.pool for metric in measurement.metrics}}
 
 
-def checked_values(returned: Any, pools: Mapping[str, str], totals: Mapping[str, str]) -> dict[str, Value]:
-    """Copies of what a hook returned. It raises if that is not what the measurement declared."""
-    if not isinstance(returned, Mapping):
-        raise TypeError(f"a hook returns None or a dict by metric name, not a {type(returned).__name__}")
-    values = {}
-    for name, given in returned.items():
-        if name not in pools:
-            raise ValueError(f"it returned {name!r}, which it does not declare. It declares {near(str(name), pools)}")
-        if given is None:
-            continue
-        if isinstance(given, tuple) and type(given) is not tuple:  # what aminmax() and max(dim) return
-            raise TypeError(
-                f"{name} is the named tuple {type(given).__name__!r}, and only a plain tuple stands for "
-                "(value, weight). Return one of its parts, or give each part a metric of its own"
-            )
-        if isinstance(given, tuple) and (len(given) != 2 or pools[name] != "mean"):
-            raise TypeError(f"{name} is a tuple, which stands for (value, weight) and needs pool='mean'")
-        data, weight = given if isinstance(given, tuple) else (given, None)
-        values[name] = Value(
-            pools[name],
-            _copied(data, name, np.inf if name in totals else MOST_ELEMENTS),
-            None if weight is None else _copied(weight, f"the weight of {name}", 1),
+def _checked(name: str, given: Any, pool: str, most: float) -> Value:
+    if pool == "rows":
+        if not isinstance(given, Tensor) or given.ndim != 2:
+            raise TypeError(f"{name} pools as rows, so it must be a tensor with two dimensions")
+        return Value(pool, snapshot(given))
+    if isinstance(given, tuple) and type(given) is not tuple:  # what aminmax() and max(dim) return
+        raise TypeError(
+            f"{name} is the named tuple {type(given).__name__!r}, and only a plain tuple stands for "
+            "(value, weight). Return one of its parts, or give each part a metric of its own"
         )
-    check_weights(values)
-    return values
+    if isinstance(given, tuple) and (len(given) != 2 or pool != "mean"):
+        raise TypeError(f"{name} is a tuple, which stands for (value, weight) and needs pool='mean'")
+    data, weight = given if isinstance(given, tuple) else (given, None)
+    return Value(
+        pool, _copied(data, name, most), None if weight is None else _copied(weight, f"the weight of {name}", 1)
+    )
 
 
 def check_weights(values: Mapping[str, Value]) -> None:
@@ -120,20 +157,31 @@ def _copied(value: Any, label: str, most: float) -> Any:
 
 def pooled(results: Iterable[Result]) -> list[Result]:
     """One result for each site, from results that are on the host. Vectors of different lengths stay apart."""
-    groups: dict[tuple[str, str, int], list[Result]] = defaultdict(list)
+    groups: dict[tuple[str, str, int, bool], list[Result]] = defaultdict(list)
     with np.errstate(all="ignore"):
         for result in results:
-            group = groups[result.measurement, result.place, result.site]
-            into = next((other for other in group if _fit(other.values, result.values)), None)
-            if into is None:
-                group.append(replace(result, values=dict(result.values)))
+            group = groups[result.measurement, result.place, result.site, result.hook in WEIGHT_HOOKS]
+            for index, other in enumerate(group):
+                if _fit(other.values, result.values):
+                    group[index] = _merged(other, result)
+                    break
             else:
-                _merge(into.values, result.values.items())
+                group.append(result)
     return [result for group in groups.values() for result in group]
 
 
 def _fit(values: Mapping[str, Value], others: Mapping[str, Value]) -> bool:
-    return all(np.shape(values[name].data) == np.shape(others[name].data) for name in values.keys() & others.keys())
+    def size(value: Value) -> tuple[int, ...]:
+        return np.shape(value.data)[-1:]  # rows stack if they are equally wide
+
+    return all(size(values[name]) == size(others[name]) for name in values.keys() & others.keys())
+
+
+def _merged(first: Result, second: Result) -> Result:
+    values = dict(first.values)
+    _merge(values, second.values.items())
+    withheld, estimated = second.withheld | first.withheld, second.estimated | first.estimated
+    return replace(first, values=values, withheld=withheld, estimated=estimated)
 
 
 def _merge(into: dict[str, Value], values: Iterable[tuple[str, Value]]) -> None:
@@ -141,17 +189,42 @@ def _merge(into: dict[str, Value], values: Iterable[tuple[str, Value]]) -> None:
         into[name] = into[name].merged(value) if name in into else value
 
 
-def scalars_of(measurement: Measurement, results: Iterable[Result]) -> dict[str, float]:
-    """A report's scalars from all of one measurement's results in a sample."""
-    by_key: dict[str, Value] = {}
+def outcome_of(measurement: Measurement, results: Iterable[Result], step: WholeStep | None) -> Outcome:
+    """What all of one measurement's results in a sample come to. With a `step`, its `combine` is called too."""
+    outcome, by_key, all_totals = Outcome(), dict[str, Value](), []
     pools = {metric.name: metric.pool for metric in measurement.metrics}
+
+    def add(result: Result) -> None:
+        outcome.withheld |= result.withheld
+        outcome.estimated |= result.estimated
+        for name, value in result.values.items():
+            if name in pools and name not in result.withheld:
+                if np.ndim(value.data):
+                    keys = (metric_key(name, result.place, index) for index in range(len(value.data)))
+                    _merge(by_key, zip(keys, (Value(value.pool, x, value.weight) for x in value.data), strict=True))
+                else:
+                    _merge(by_key, [(metric_key(name, result.place), value)])
+
+    def add_returned(returned: Values, place: str, withheld: Mapping[str, str]) -> None:
+        if returned is not None:
+            (result := Result("", "", place)).take(returned, pools, {})
+            result.withheld |= withheld
+            add(result)
+
     with np.errstate(all="ignore"):
         for result in pooled(results):
-            values = [(name, value) for name, value in result.values.items() if name in pools]
-            totals = {name: np.asarray(value.data) for name, value in result.values.items() if name not in pools}
-            if totals and (derived := measurement.derive(totals)) is not None:
-                values += checked_values(derived, pools, {}).items()
-            for name, value in values:
-                elements = enumerate(value.data) if np.ndim(value.data) else [(None, value.data)]
-                _merge(by_key, ((metric_key(name, result.place, i), replace(value, data=x)) for i, x in elements))
-    return {key: float(value.data) for key, value in by_key.items() if value.weight != 0}
+            add(result)
+            if totals := {name: np.asarray(value.data) for name, value in result.values.items() if name not in pools}:
+                all_totals.append((result.place, totals))
+                add_returned(measurement.derive(totals), result.place, result.withheld)
+        combined = None if step is None else measurement.combine(replace(step, totals=all_totals))
+        for name, given in (combined or {}).items():
+            is_one = name.startswith(GLOBAL) or not isinstance(given, Mapping)
+            if is_one and not (name.startswith(GLOBAL) or given is None or isinstance(given, Withheld)):
+                raise TypeError(f"{name} is not a global/ metric, so combine must give it a dict of values by name")
+            for place, value in [("", given)] if is_one else given.items():
+                add_returned({name: value}, str(place), {})
+    outcome.scalars = {key: float(value.data) for key, value in by_key.items() if value.weight != 0}
+    given_names = {key if key.startswith(GLOBAL) else key.partition("/")[0] for key in outcome.scalars}
+    outcome.estimated = {name: how for name, how in outcome.estimated.items() if name in given_names}
+    return outcome

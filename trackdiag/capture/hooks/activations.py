@@ -97,6 +97,7 @@ class Activations:
         self._lock = threading.Lock()  # for `_hooked`
         self._closed = False
         self.failed: dict[str, Reason] = {}  # by module
+        self.on_first_call: Callable[[], None] | None = None  # of a submodule, which shows that it is not compiled
         self._undo = contextlib.ExitStack()
         backward.on_begin.append(self._count_backward)
         isolation.allow_global_hooks()
@@ -118,6 +119,7 @@ class Activations:
             handle.remove()
         torch_private.forget_hook_options(self._handles)
         self._undo.close()
+        self.on_first_call = None
 
     def mark_pass(self, is_over: bool) -> None:
         """A pipeline stage begins or ends a forward pass, which is whole even if it is not a call of the model."""
@@ -212,6 +214,9 @@ class Activations:
         try:
             if name is not None:
                 self._forward().ran[id(module)] = module
+                if (tell := self.on_first_call) is not None:
+                    self.on_first_call = None
+                    tell()
                 if self._subjects and (torch.is_grad_enabled() or scope is not None):
                     self._returned(name, module, (args, kwargs), output, scope)
             elif torch.is_grad_enabled() and self._is_model(module) and not torch_private.in_backward():
@@ -259,14 +264,14 @@ class Activations:
             if values is not tensor:  # writing to a DTensor in place leaves no mark on its local piece
                 forward.last_reduced = None
             if not call.unreadable:
-                self._measure(forward, call, inputs, tensor)
+                self._measure(forward, call, inputs, output, tensor)
         forward.calls.append(call)
         if tensor.requires_grad:
             forward.handles += on_gradient(tensor, lambda gradient: self._arrived(forward, call, gradient))
             with self._lock:
                 self._hooked.add(forward)
 
-    def _measure(self, forward: Forward, call: Call, inputs: tuple[Any, Any], output: Tensor) -> None:
+    def _measure(self, forward: Forward, call: Call, inputs: tuple[Any, Any], returned: Any, output: Tensor) -> None:
         channel_dim, grad_fn = forward.channel_dim, output.requires_grad and output.grad_fn
         is_first = not forward.calls and not torch_private.in_backward()
 
@@ -276,7 +281,7 @@ class Activations:
                 call.may_hold_padding |= selection is Whole.UNMATCHED
                 real = taken(selection, output)
                 if self._measurer is not None:
-                    self._measurer.of_output(call, inputs, output, real, channel_dim, grad_fn)
+                    self._measurer.of_output(call, (*inputs, returned), output, real, channel_dim, grad_fn)
                 if "act" in self._signals:
                     call.output = self._reduce(forward, output, selection, real)
                     if self._traces_nonfinite:

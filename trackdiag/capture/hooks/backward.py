@@ -18,6 +18,7 @@ from torch.utils.hooks import unserializable_hook
 
 from trackdiag.capture.hooks.gradient_marks import GradientMarks
 from trackdiag.capture.layers import Layers
+from trackdiag.measurements.values import Result
 from trackdiag.reduce import Partial
 from trackdiag.torch_access import shards, torch_private
 
@@ -34,6 +35,7 @@ class BackwardPass:
     gradients: dict[str, Partial] = field(default_factory=dict)  # of all that it reached, as it left them
     forwards: dict[Any, None] = field(default_factory=dict)  # the forward passes that it went through, in order
     used: set[str] = field(default_factory=set)  # parameters that an optimizer stepped with `.grad` as it left it
+    results: list[Result] = field(default_factory=list)  # of the measurements of its losses and its gradients
 
 
 @dataclass(eq=False)
@@ -102,10 +104,14 @@ class Backward:
         self._of_stages.clear()
         self._open = None
 
+    @property
+    def running(self) -> BackwardPass | None:
+        # The engine drops the callback of a backward that raised, so a dead reference means that it is over.
+        return None if self._ending() is None else self._open
+
     def current(self, accumulated: Tensor | None = None) -> BackwardPass:
         """The running pass. The first hook that asks for it begins it."""
-        # The engine drops the callback of a backward that raised, so a dead reference means a new backward.
-        if self._open is None or self._ending() is None:
+        if self._open is None or self.running is None:
             self._forget_cleared(accumulated)
             self._open = BackwardPass(next(self._numbers), torch_private.backward_is_full())
             end = self._guard(self._end)

@@ -16,7 +16,7 @@ from trackdiag.capture.hooks.padding import Scope
 from trackdiag.capture.hooks.selections import Selection, Whole
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.measurer import Measurer
-from trackdiag.measurements.base import ModuleCall
+from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.values import Result
 from trackdiag.torch_access import shards, torch_private
 
@@ -55,20 +55,24 @@ class CallMeasurer:
             call.results += forward.in_functions.pop(call.name, ())
 
     def of_output(
-        self, call: Call, inputs: tuple[Any, Any], output: Tensor, real: Tensor, channel_dim: int, grad_fn: Any
+        self, call: Call, made: tuple[Any, Any, Any], output: Tensor, real: Tensor, channel_dim: int, grad_fn: Any
     ) -> None:
-        """`real` is `output` without its padding. `grad_fn` is False if no gradient will come."""
+        """`made` is the call's arguments, its keywords and all that it returned.
+
+        `real` is `output` without its padding. `grad_fn` is False if no gradient will come.
+        """
         if shards.is_sharded(output):
             return
-        whole = self._described(call, *inputs, output, channel_dim, grad_fn or None)
+        whole = self._described(call, *made, output, channel_dim, grad_fn or None)
         seen = self._without_padding(whole, call.selection, real)
         call.results += self._measurer.call("on_forward", call.name, seen)
-        if grad_fn is not False and (waiting := self._measurer.having("on_backward")):
+        if grad_fn is not False and (waiting := self._measurer.wanting_gradient(seen)):
+            whole = dataclasses.replace(whole, grad_fn=None, returned=None)
             if any(one.measurement.needs_forward_values for one in waiting):  # a later layer may write over it
-                whole = dataclasses.replace(whole, output=whole.output.clone(), grad_fn=None)
+                whole = dataclasses.replace(whole, output=whole.output.clone())
             else:
-                whole = dataclasses.replace(whole, args=(), kwargs={}, output=whole.output.new_empty(0), grad_fn=None)
-            call.for_backward = whole
+                whole = dataclasses.replace(whole, args=(), kwargs={}, output=whole.output.new_empty(0))
+            call.for_backward, call.waiting = whole, waiting
 
     def _between(self, earlier: Call, value: Any, channel_dim: int, scope: Scope | None) -> None:
         if not isinstance(value, Tensor) or value.grad_fn is None or shards.is_sharded(value):
@@ -83,7 +87,8 @@ class CallMeasurer:
             tag = scope.padding.described(scope, value, channel_dim)
 
         def measure(value: Tensor, selection: Selection | Whole) -> None:
-            seen = self._without_padding(self._described(earlier, (), {}, value, channel_dim, grad_fn), selection)
+            whole = self._described(earlier, (), {}, None, value, channel_dim, grad_fn)
+            seen = self._without_padding(whole, selection)
             results = self._measurer.call("between_modules", earlier.name, seen)
             earlier.results += results
             earlier.may_hold_padding |= bool(results) and selection is Whole.UNMATCHED
@@ -91,7 +96,7 @@ class CallMeasurer:
         earlier.when_known(tag, value, measure)
 
     def _described(
-        self, call: Call, args: Any, kwargs: Mapping[str, Any], output: Tensor, channel_dim: int, grad_fn: Any
+        self, call: Call, args: Any, kwargs: Any, returned: Any, output: Tensor, channel_dim: int, grad_fn: Any
     ) -> ModuleCall:
         return ModuleCall(
             name=call.name,
@@ -102,6 +107,7 @@ class CallMeasurer:
             parents=self._layers.parents.get(call.name, ()),
             channel_dim=channel_dim,
             grad_fn=grad_fn,
+            returned=returned,
         )
 
     def _without_padding(
@@ -112,8 +118,12 @@ class CallMeasurer:
             return whole
         if output.numel() and real is None:
             real = selection.take(output)
-        args = whole.args
-        if args and self._measurer.has_users_own and _has_the_positions(args[0], output, selection):
+        args, shape = whole.args, output.shape
+
+        def unpadded(tensor: Tensor) -> Tensor:
+            return selection.take(tensor) if _has_the_positions(tensor, shape, selection) else tensor.detach()
+
+        if args and self._measurer.has_users_own and _has_the_positions(args[0], shape, selection):
             args = (selection.take(args[0]), *args[1:])
         return dataclasses.replace(
             whole,
@@ -125,6 +135,7 @@ class CallMeasurer:
             mask=selection.mask(output.device),
             lengths=selection.lengths,
             token_dim=selection.token_dim,
+            unpadded=unpadded,
         )
 
     def of_gradient(self, call: Call, gradient: Tensor, scale: Tensor | None) -> list[Result]:
@@ -134,12 +145,15 @@ class CallMeasurer:
         # float16 could not hold the unscaled values.
         unscaled = gradient.detach() if scale is None else gradient.float() / scale.to(gradient.device)
         seen = self._without_padding(call.for_backward, call.selection)
-        return self._measurer.call("on_backward", call.name, seen, unscaled)
+        if scale is not None:
+            seen = dataclasses.replace(seen, loss_scale=scale.to(gradient.device))
+        waiting = [one for one in call.waiting if one.name not in self._measurer.dropped]
+        return self._measurer.call("on_backward", call.name, seen, unscaled, only=waiting)
 
 
-def _has_the_positions(value: Any, output: Tensor, selection: Selection) -> bool:
+def _has_the_positions(value: Any, shape: tuple[int, ...], selection: Selection) -> bool:
     is_alike = isinstance(value, Tensor) and masks.is_plain(value) and value.ndim > selection.token_dim
-    return is_alike and all(value.shape[dim] == output.shape[dim] for dim in selection.dims)
+    return is_alike and len(shape) > selection.token_dim and all(value.shape[d] == shape[d] for d in selection.dims)
 
 
 def results_of(forwards: Iterable[Forward], more: Mapping[Call, Collection[Result]]) -> list[Result]:

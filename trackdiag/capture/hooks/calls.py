@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,8 @@ from trackdiag.capture.hooks.padding import Measure, Padding
 from trackdiag.capture.hooks.selections import CONVOLUTIONS, Selection, Whole
 from trackdiag.capture.hooks.sequences import Tag
 from trackdiag.capture.sample import Split
-from trackdiag.measurements.base import ModuleCall
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.catalog import ChosenMeasurement
 from trackdiag.measurements.values import Result
 from trackdiag.reduce import Partial
 
@@ -37,6 +39,7 @@ class Call:
     output: Partial = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     for_backward: ModuleCall | None = None  # what `on_backward` will be given
+    waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
     producer: str | None = None  # the module whose output was its first input
     made_nonfinite: int = 0
     padding: Padding | None = None

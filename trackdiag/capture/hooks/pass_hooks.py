@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trackdiag.capture.clock.scaling import LossScale
 from trackdiag.capture.hooks.activations import Activations
 from trackdiag.capture.hooks.backward import MOST_PASSES, Backward, BackwardPass
+from trackdiag.capture.hooks.backward_measurer import BackwardMeasurer
 from trackdiag.capture.hooks.clipping import read_again
 from trackdiag.capture.hooks.model_calls import ModelCalls
 from trackdiag.capture.hooks.replay import ReplayRecorder
@@ -20,6 +21,7 @@ from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.reducing import reduce_named
 from trackdiag.capture.sample import ACTIVATIONS, ALONGSIDE, AT_STEP, OptimizerSample
 from trackdiag.core.notices import InputError, Notices, Reason
+from trackdiag.measurements.catalog import BACKWARD_HOOKS
 from trackdiag.reduce import Partial
 from trackdiag.torch_access import isolation, torch_private
 
@@ -57,22 +59,28 @@ class PassHooks:
         self.stages = Stages(layers, self.backward, self._guarded)
         self.backward.on_begin.append(self.stages.listen)  # in case pipelining was imported after `watch`
         self._model_calls = ModelCalls(layers, self.backward, options.replay)
+        self._backward_measurer = BackwardMeasurer(layers, self.backward, measurer, options.scaler, self._guarded)
+        self._backward_measurer.listen_to_losses(runs_eagerly=layers.any_ran and not options.replay)
         self._activations: Activations | None = None
-        if (self._subjects or options.saliency) and torch_private.can_follow_backward():
+        if (self._subjects or options.saliency or measurer.having("on_loss")) and torch_private.can_follow_backward():
             model_calls = self._model_calls if options.saliency or options.replay else None
             self._activations = Activations(layers, self.backward, model_calls, measurer, options, notices)
+            self._activations.on_first_call = lambda: self._backward_measurer.listen_to_losses(runs_eagerly=True)
             self.stages.on_forward.append(self._activations.mark_pass)
 
     def hook_new_parameters(self) -> None:
         self.stages.listen()
-        if (self._subjects or "grad" in self._options.signals) and torch_private.can_follow_backward():
+        is_needed = self._subjects or "grad" in self._options.signals or self._measurer.subjects(BACKWARD_HOOKS)
+        if is_needed and torch_private.can_follow_backward():
             self.backward.hook_new_parameters()
+            self._backward_measurer.hook_new_parameters()
 
     def trace_nonfinite(self) -> None:
         if self._activations is not None:
             self._activations.trace_nonfinite()
 
     def close(self) -> None:
+        self._backward_measurer.close()
         self.backward.close()
         self.stages.close()
         self._model_calls.close()
@@ -141,6 +149,10 @@ class PassHooks:
         if self.backward.combined_by_hand(p for p in self._layers.parameters.values() if id(p) in held):
             return []
         return self.backward.passes_into(held)
+
+    def read_results(self, sample: OptimizerSample, passes: list[BackwardPass], parameters: Collection[str]) -> None:
+        """Of the measurements of the losses, and of each pass's gradients for `parameters`."""
+        self._backward_measurer.read(passes, parameters, sample)
 
     def read_activations(
         self, sample: OptimizerSample, passes: list[BackwardPass], owns: Callable[[str], bool]

@@ -93,18 +93,18 @@ class ReplayRecorder:
             if call is None:
                 return
             call.tag, call.padding = tag, forward.padding
-            self._measure(call, (args, rest[0]), tensor, forward.channel_dim)
+            self._measure(call, (args, rest[0], rest[1]), tensor, forward.channel_dim)
         forward.calls.append(call)
         if tensor.requires_grad:
             on_gradient(tensor, lambda gradient: self._arrived(call, gradient))
 
-    def _measure(self, call: Call, inputs: tuple[Any, Any], output: Tensor, channel_dim: int) -> None:
+    def _measure(self, call: Call, made: tuple[Any, Any, Any], output: Tensor, channel_dim: int) -> None:
         grad_fn = output.requires_grad and output.grad_fn
 
         def measure(output: Tensor, selection: Selection | Whole) -> None:
             call.selection, real = selection, taken(selection, output)
             call.may_hold_padding |= selection is Whole.UNMATCHED
-            self._measurer.of_output(call, inputs, output, real, channel_dim, grad_fn)
+            self._measurer.of_output(call, made, output, real, channel_dim, grad_fn)
             self._add("act", call.name, real)
 
         call.when_known(call.tag, output, measure)

@@ -24,6 +24,7 @@ def merged(ranks: Sequence[OptimizerSample], missing: Reason | None) -> Optimize
         first,
         partials={signal: dict(table) for signal, table in first.partials.items()},
         results=[result for rank in ranks for result in rank.results],
+        batches=None if any(rank.share.peers for rank in ranks) else len(ranks),
         scalars=_scalars(ranks),
         producers={name: source for rank in reversed(ranks) for name, source in rank.producers.items()},
         withheld=dict(first.withheld),

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from trackdiag.capture.sample import OptimizerSample, Share, Split, Stage
 from trackdiag.core.notices import Reason
+from trackdiag.measurements.arguments import Group
 from trackdiag.measurements.base import Sharding
 from trackdiag.measurements.values import Result, Value, pooled
 from trackdiag.reduce.partials import merge
@@ -23,7 +24,7 @@ from trackdiag.torch_access.shards import Piece
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MiB
 _MOST_UNREAD = 4096
-_OURS = (OptimizerSample, Share, Split, Stage, Reason, Result, Sharding, Value, Piece)
+_OURS = (OptimizerSample, Share, Split, Stage, Reason, Result, Sharding, Value, Piece, Group)
 _OF_NUMPY = ("ndarray", "dtype", "scalar", "_reconstruct", "_frombuffer")
 
 # A rank has run out of inputs inside DDP's `Join`, or has closed its watch there.

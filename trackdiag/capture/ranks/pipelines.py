@@ -11,6 +11,7 @@ from trackdiag.capture.hooks.origins import INPUT, earliest
 from trackdiag.capture.ranks import merging
 from trackdiag.capture.sample import OptimizerSample, Stage
 from trackdiag.core.notices import Reason
+from trackdiag.measurements.arguments import Group
 
 T = TypeVar("T")
 _ORIGIN = "nonfinite_forward/"
@@ -115,7 +116,10 @@ def _renamed(part: OptimizerSample, new: Callable[[str], str | None]) -> Optimiz
     return dataclasses.replace(
         part,
         partials={signal: keyed(table) for signal, table in part.partials.items()},
-        results=[dataclasses.replace(r, place=own) for r in part.results if (own := new(r.place)) is not None],
+        results=[
+            dataclasses.replace(r, place=own) for r in part.results if (own := r.place and new(r.place)) is not None
+        ],
+        groups={number: Group(group.lr, listed(group.parameters)) for number, group in part.groups.items()},
         scalars=scalars,
         producers={name: own for name, source in keyed(part.producers).items() if (own := new(source)) is not None},
         top_names=listed(part.top_names),

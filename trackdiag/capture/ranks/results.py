@@ -12,8 +12,7 @@ from trackdiag.capture.ranks.tensors import ROUNDING, holder_of
 from trackdiag.capture.sample import OptimizerSample, Split
 from trackdiag.core.notices import UNSPOKEN, Reason
 from trackdiag.core.records import spoken
-from trackdiag.measurements.values import Result, Value, pooled
-from trackdiag.torch_access.shards import Piece
+from trackdiag.measurements.values import WEIGHT_HOOKS, Result, Value, pooled
 
 _Found = list[tuple[OptimizerSample, Result]]
 
@@ -21,17 +20,17 @@ _Found = list[tuple[OptimizerSample, Result]]
 def pool(ranks: Sequence[OptimizerSample], job: OptimizerSample) -> None:
     """Replace `job.results`, which are all the ranks' results that have not been withheld."""
     kept = set(job.results)
-    found: dict[tuple[str, str], _Found] = defaultdict(list)
+    found: dict[tuple[str, str, bool], _Found] = defaultdict(list)
     for rank in ranks:
         own = filter(kept.__contains__, rank.results)
         for result in pooled(own) if rank.share.peers else own:
-            found[result.measurement, result.place].append((rank, result))
+            found[result.measurement, result.place, result.hook in WEIGHT_HOOKS].append((rank, result))
     job.results = []
-    for (_, place), alike in found.items():
+    for (_, place, _), alike in found.items():
         rank, result = alike[0]
-        if result.hook == "on_step":
-            shards = {one.share.pieces.get(place, Piece()).shard: own for one, own in reversed(alike)}
-            job.results += shards.values()
+        if result.hook in WEIGHT_HOOKS:
+            holders = {own.shard: one for one, own in reversed(alike)}
+            job.results += [own for one, own in alike if holders[own.shard] is one]
         elif not rank.share.peers or result.sharding.needs == "heads":
             job.results += [own for _, own in alike]
         elif (counted := _once_each(alike)) is not None:

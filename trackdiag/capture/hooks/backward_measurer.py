@@ -1,0 +1,110 @@
+"""Runs the measurements' hooks whose results belong to a backward pass: `on_loss` and `on_gradient`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.hooks import unserializable_hook
+
+from trackdiag.capture.hooks.backward import Backward, BackwardPass
+from trackdiag.capture.layers import Layers
+from trackdiag.capture.measurer import Measurer
+from trackdiag.capture.sample import OptimizerSample
+from trackdiag.core.notices import Reason
+from trackdiag.measurements.arguments import LossCall
+from trackdiag.measurements.values import Result
+from trackdiag.torch_access import call_hook, isolation, shards, torch_private, wrapping
+
+_COMPILED = Reason("the loss functions are not watched under torch.compile, which would then compile the model again")
+
+
+class BackwardMeasurer:
+    """Leaves the results on each `BackwardPass`, so that they count just if the step uses that pass's gradient."""
+
+    def __init__(
+        self, layers: Layers, backward: Backward, measurer: Measurer, scaler: Any, guard: Callable[..., Any]
+    ) -> None:
+        self._layers, self._backward, self._measurer = layers, backward, measurer
+        self._scaler, self._guard = scaler, guard
+        self._arrived: list[Result] = []  # of losses whose backward has yet to reach the model
+        self._hooked: set[int] = set()
+        self._undo = contextlib.ExitStack()
+        self._hears_losses = self._closed = False
+        backward.on_begin.append(self._hand_over)
+
+    def listen_to_losses(self, runs_eagerly: bool) -> None:
+        """Wrap the loss functions, unless compiled code may call them: it would then be compiled again."""
+        if self._hears_losses or self._closed:
+            return
+        if call_hook.compile_was_called():
+            has_compiled_parts = any(map(torch_private.is_opaque, self._layers.modules.values()))
+            if not runs_eagerly or has_compiled_parts or call_hook.inside_compile():
+                return
+        self._hears_losses = True
+        for name in {name for one in self._measurer.having("on_loss") for name in one.measurement.losses}:
+            self._undo.enter_context(wrapping.listening(functional, name, functools.partial(self._called, name)))
+
+    def close(self) -> None:
+        self._undo.close()
+        self._arrived, self._closed = [], True
+
+    def hook_new_parameters(self) -> None:
+        for name, parameter in self._layers.parameters.items() if self._measurer.having("on_gradient") else ():
+            is_new = id(parameter) not in self._hooked and self._backward.is_hooked(parameter)
+            if is_new and parameter.requires_grad and self._layers.selected(name) and not shards.is_sharded(parameter):
+                self._hooked.add(id(parameter))
+                hook = unserializable_hook(self._guard(functools.partial(self._gradient_arrived, name)))
+                self._undo.callback(parameter.register_hook(hook).remove)
+
+    def read(self, passes: Iterable[BackwardPass], parameters: Collection[str], into: OptimizerSample) -> None:
+        # The results of a loss come twice if there were two backward passes through it.
+        results = dict.fromkeys(result for one in passes for result in one.results)
+        into.results += [result for result in results if not result.place or result.place in parameters]
+        if not self._hears_losses:
+            into.withheld |= {one.name: _COMPILED for one in self._measurer.having("on_loss") if one.asked_for}
+
+    def _gradient_arrived(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and not torch_private.is_transformed(gradient):
+            with torch_private.unobserved():
+                scale = torch_private.loss_scale(self._scaler)
+                unscaled = gradient.detach() if scale is None else gradient.float() / scale.to(gradient.device)
+                self._backward.current().results += self._measurer.call("on_gradient", name, name, unscaled)
+
+    def _called(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
+        if not torch.is_grad_enabled() or isolation.active() or torch.jit.is_tracing():
+            return None
+        return self._guard(functools.partial(self._returned, name, args, kwargs))
+
+    def _returned(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not isinstance(output, Tensor) or output.grad_fn is None or torch_private.is_transformed(output):
+            return
+        arguments = dict(zip(_parameters_of(name), args, strict=False)) | kwargs
+        call = LossCall(function=name, arguments=arguments, output=output)
+        able = [one for one in self._measurer.having("on_loss") if name in one.measurement.losses]
+        with torch_private.unobserved():
+            results = self._measurer.call("on_loss", "", call, only=able)
+        if results:
+            output.grad_fn.register_prehook(self._guard(lambda _: self._loss_reached(results)))
+
+    def _loss_reached(self, results: list[Result]) -> None:
+        if not self._closed:
+            self._arrived += results
+            self._hand_over()
+            torch_private.after_backward(self._arrived.clear)  # it was another model's, if they are still there
+
+    def _hand_over(self) -> None:
+        if (running := self._backward.running) is not None:
+            running.results += self._arrived
+            self._arrived.clear()
+
+
+@functools.cache
+def _parameters_of(function: str) -> list[str]:
+    return list(inspect.signature(inspect.unwrap(getattr(functional, function))).parameters)

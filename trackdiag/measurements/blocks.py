@@ -1,0 +1,75 @@
+"""How much each block changes its input, and whether a few channels dominate its output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import nn
+
+from trackdiag.core.metrics import Metric
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Measurement, TotalPool, Values
+from trackdiag.measurements.subsampling import sum_of_squares, widened
+
+_STACKS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Blocks(Measurement):
+    """Compares each block's output with its input.
+
+    A block is a module with layers of its own, which is an item of an `nn.Sequential` or `nn.ModuleList` or a child of
+    the model, and whose first input has its output's shape. A block that writes over its input is left out.
+    """
+
+    metrics = (
+        Metric(
+            "branch_ratio",
+            "The size of what a block adds to its input, relative to that input. Near 0, the block does nothing.",
+            scale="log",
+            title="What each block adds",
+            unit="|out - in| / |in|",
+        ),
+        Metric(
+            "outlier_ratio",
+            "The RMS of the largest channel in a block's output, over that of the median channel. Pretrained language "
+            "models reach hundreds, which makes them hard to quantise.",
+            scale="log",
+            title="Outlier channels",
+            unit="largest / median RMS",
+        ),
+    )
+    totals: Mapping[str, TotalPool] = {"added": "sum", "given": "sum", "channels": "sum"}
+    if_empty = ""
+    pure = True
+
+    def on_forward(self, call: ModuleCall) -> Values:
+        if not (_is_a_block(call) and call.is_dense and call.output.ndim > 1):
+            return None
+        given, whole = call.input, call.padded or call
+        if given is None or whole.input is None or whole.input.shape != whole.output.shape:
+            return None
+        first = next(call.module.children())
+        if getattr(first, "inplace", False) or whole.input.data_ptr() == whole.output.data_ptr():
+            return None
+        output = widened(call.output)
+        others = [dim for dim in range(output.ndim) if dim != call.channel_dim % output.ndim]
+        added, channels = sum_of_squares(output - given), (output * output).sum(others)
+        return {"added": added, "given": sum_of_squares(given), "channels": channels}
+
+    def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
+        median = np.median(rms := np.sqrt(totals["channels"]))
+        return {
+            "branch_ratio": None if totals["given"] == 0 else np.sqrt(totals["added"] / totals["given"]),
+            "outlier_ratio": None if median == 0 or rms.size < 2 else rms.max() / median,
+        }
+
+
+def _is_a_block(call: ModuleCall) -> bool:
+    module, parents = call.module, call.parents
+    if not (len(parents) == 1 or isinstance(parents[-1], _STACKS)) or next(module.children(), None) is None:
+        return False
+    if isinstance(module, nn.MultiheadAttention) or hasattr(module, "base_layer") or "experts" in call.name:
+        return False
+    holds_only_blocks = all(next(child.children(), None) is not None for child in module.children())
+    return not (isinstance(module, _STACKS) and holds_only_blocks)

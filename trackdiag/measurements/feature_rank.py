@@ -1,0 +1,133 @@
+"""The rank of the features that each output layer reads."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trackdiag.core.metrics import Metric
+from trackdiag.measurements.arguments import ModuleCall, WholeStep
+from trackdiag.measurements.base import Measurement, TotalPool, Values
+from trackdiag.torch_access import nested
+
+_MOST_ROWS = 256
+_MOST_HELD, _FEW_ROWS = 1024, 16  # once a layer's calls in a step have left that many rows, later ones leave few
+
+
+class FeatureRank(Measurement):
+    """Counts the directions that the input of each output layer uses.
+
+    The rank is the fewest singular values that make 99% of their sum (Kumar et al. 2021, arXiv 2010.14498). It is of at
+    most 256 evenly spaced inputs, from all micro-batches and ranks together. An output layer is an `nn.Linear` whose
+    output reaches no other layer with parameters, such as a classifier, an actor's head or a critic's.
+    """
+
+    metrics = (
+        Metric(
+            "feature_rank",
+            "The number of directions that make up 99% of an output layer's input. When it falls, the network can "
+            "tell fewer inputs apart.",
+            scale="linear",
+            title="Feature rank",
+            unit="singular values",
+        ),
+        Metric(
+            "feature_rank_limit",
+            "The most that `feature_rank` could be: the layer's width or the number of inputs, whichever is smaller.",
+            scale="linear",
+            title="Highest possible feature rank",
+            unit="singular values",
+        ),
+    )
+    totals: Mapping[str, TotalPool] = {"features": "rows"}
+    if_empty = ""
+    pure = True
+
+    def __init__(self) -> None:
+        self._hidden: set[str] = set()  # the layers whose output has been seen to reach another
+        self._held: Counter[str] = Counter()
+
+    def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
+        if call.grad_fn is None or next(call.module.parameters(recurse=False), None) is None:
+            return None
+        if self._held:
+            self._mark_sources(call)
+        features = call.input if isinstance(call.module, nn.Linear) and call.name not in self._hidden else None
+        if features is None:
+            return None
+        most = -(-_MOST_ROWS // (dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1))
+        most = max(most, _FEW_ROWS) if self._held[call.name] < _MOST_HELD else _FEW_ROWS
+        rows = _spaced_rows(features.reshape(-1, features.shape[-1]), most)
+        self._held[call.name] += len(rows)
+        kept = call.grad_fn.metadata[id(self)] = _Candidate(call, rows)
+        return functools.partial(self._at_the_step, kept)
+
+    def _at_the_step(self, kept: _Candidate) -> Values:
+        self._held.clear()
+        rows, kept.rows = kept.rows, None
+        return None if rows is None or kept.name in self._hidden else {"features": rows}
+
+    def _mark_sources(self, call: ModuleCall) -> None:
+        """Walk the graph back from this layer's inputs. The layers that it comes to are hidden ones."""
+        whole = call.padded or call
+        nodes: list[Any] = [tensor.grad_fn for _, tensor in nested.tensors((whole.args, whole.kwargs))]
+        while nodes:
+            node = nodes.pop()
+            if node is None or (mark := node.metadata.get(id(self))) is True:
+                continue
+            if mark is None:
+                node.metadata[id(self)] = True
+                nodes += [source for source, _ in node.next_functions]
+            elif not mark.ends_a_network(call):
+                self._hidden.add(mark.name)
+                self._held.pop(mark.name, None)
+                mark.rows = None
+
+    def combine(self, step: WholeStep) -> Values:
+        by_layer = defaultdict(list)
+        for layer, totals in step.totals:
+            by_layer[layer].append(totals["features"])
+        ranks, limits = {}, {}
+        for layer, parts in by_layer.items():
+            features = np.concatenate([part for part in parts if part.shape[1] == parts[0].shape[1]])
+            features = features[np.linspace(0, len(features) - 1, min(len(features), _MOST_ROWS)).round().astype(int)]
+            if min(features.shape) > 1:
+                ranks[layer], limits[layer] = _rank(features), min(features.shape)
+        return {"feature_rank": ranks, "feature_rank_limit": limits}
+
+
+class _Candidate:
+    """The input of a layer that may turn out to be an output layer."""
+
+    def __init__(self, call: ModuleCall, rows: Tensor) -> None:
+        self.name, self.is_narrow = call.name, 8 * call.output.shape[-1] <= rows.shape[1]
+        self.rows: Tensor | None = rows
+
+    def ends_a_network(self, reader: ModuleCall) -> bool:
+        """An actor's head is an output layer, although a critic reads its actions."""
+        (own, *inner), (other, *others_inner) = self.name.split("."), reader.name.split(".")
+        return self.is_narrow and bool(inner and others_inner) and own != other
+
+
+def _spaced_rows(rows: Tensor, most: int) -> Tensor:
+    if len(rows) <= most:
+        return rows.clone()
+    return rows[torch.linspace(0, len(rows) - 1, most, device=rows.device).round().long()]
+
+
+def _rank(features: Any) -> float:
+    largest = np.abs(features).max()
+    if not np.isfinite(largest) or largest == 0:
+        return 0.0 if largest == 0 else np.nan
+    tall = features[:, features.any(0)] / largest  # dead units add nothing but time
+    tall = tall if len(tall) > tall.shape[1] else tall.T
+    # From the Gram matrix, which is several times quicker than an SVD. It loses only what is under 1e-8 of the largest.
+    sums = np.sqrt(np.linalg.eigvalsh(tall.T @ tall).clip(min=0))[::-1].cumsum()
+    return float(np.searchsorted(sums, 0.99 * sums[-1]) + 1)

@@ -1,0 +1,76 @@
+"""What the normalisation layers divide by, and whether a BatchNorm's running statistics fit its batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trackdiag.core.metrics import Metric
+from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.base import Measurement, Values, Withheld
+from trackdiag.measurements.norm_layers import formula_of, is_a_norm
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class Norms(Measurement):
+    """Measures LayerNorm, RMSNorm, GroupNorm and BatchNorm layers from their inputs.
+
+    The first three divide by sqrt(v + eps), where v is the variance, or for RMSNorm the mean square. A hand-written
+    layer counts if its class's name holds LayerNorm or RMSNorm and its output fits one of those formulas. A BatchNorm
+    is measured in training mode, after it has updated its running statistics, and on all that it sees, padding too.
+    """
+
+    metrics = (
+        Metric(
+            "norm_scale",
+            "What a norm layer divides by, averaged over positions. Gradients that pass through it shrink by as much.",
+            scale="log",
+            title="What each norm divides by",
+            unit="sqrt(v + eps)",
+        ),
+        Metric(
+            "norm_eps_share",
+            "The mean of eps / (v + eps) in a norm layer. Near 1, the layer no longer normalises.",
+            bounds=(0, 1),
+            title="Share of eps in each norm",
+            unit="eps / (v + eps)",
+        ),
+        Metric(
+            "batch_norm_gap",
+            "How far a batch's means are from a BatchNorm's running means, as an RMS over channels. When it is large, "
+            "evaluation differs from training.",
+            scale="log",
+            title="BatchNorm: batch against running mean",
+            unit="running stds",
+        ),
+    )
+    if_empty = ""
+    pure = True
+
+    def on_forward(self, call: ModuleCall) -> Values:
+        if isinstance(call.module, _BATCH_NORMS):
+            return _gap(call.padded or call)
+        if not is_a_norm(call.module) or not call.is_dense:
+            return None
+        formula = formula_of(call)
+        if formula is None:
+            why = Withheld(f"{type(call.module).__name__} has no eps, or its output fits neither LayerNorm nor RMSNorm")
+            return {"norm_scale": why, "norm_eps_share": why}
+        # A norm over several dimensions mixes the positions, so the padding is a part of what it divides by.
+        given = (call.padded or call).input if formula.groups or formula.dim < -1 else call.input
+        if given is None:
+            return None
+        divisor = formula.divisor(formula.grouped(given))
+        count = divisor.numel()
+        return {"norm_scale": (divisor.mean(), count), "norm_eps_share": (divisor.pow(-2).mean() * formula.eps, count)}
+
+
+def _gap(call: ModuleCall) -> Values:
+    layer: Any = call.module
+    if not layer.training or layer.running_mean is None or (given := call.input) is None:
+        return None
+    means = given.mean([0, *range(2, given.ndim)], dtype=torch.promote_types(given.dtype, torch.float32))
+    return {"batch_norm_gap": ((means - layer.running_mean).square() / (layer.running_var + layer.eps)).mean().sqrt()}

@@ -1,0 +1,101 @@
+"""The state of Adam, and the rate and the gradient of each parameter group."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackdiag.core.metrics import Metric
+from trackdiag.measurements import subsampling
+from trackdiag.measurements.arguments import ParameterStep, WholeStep
+from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values, Withheld
+
+_LEAST_EPS = 1e-30  # with eps=0, an element that has never had a gradient would give 0 / 0
+_NO_GRADIENT = Withheld("the optimizer writes over the gradient in its step, and no copy of it was kept")
+
+
+class Optimizer(Measurement):
+    """Reads the second moment of Adam and its kin, and each parameter group's learning rate and gradient norm.
+
+    With v the bias-corrected second moment after the step, an element with sqrt(v) < eps hardly moves (Wortsman et al.
+    2023, arXiv 2309.14322). `adam_rms` is sqrt(mean(g^2 / max(v, eps^2))), for the gradient g that the optimizer got
+    (Wortsman et al. 2023, arXiv 2304.13013). Groups are numbered through the optimizers, in the order of their first
+    steps. Unless you ask for this measurement, a tensor with over 131,072 values is estimated from 32,768 of them.
+    """
+
+    metrics = (
+        Metric(
+            "adam_eps_share",
+            "The share of a parameter's elements whose second moment is under Adam's eps. Such elements hardly move.",
+            bounds=(0, 1),
+            title="Elements under Adam's eps",
+            unit="share of elements",
+        ),
+        Metric(
+            "adam_rms",
+            "The size of the gradient, relative to what Adam's second moment expects. Well above 1, that moment is "
+            "out of date, and a loss spike may follow.",
+            scale="linear",
+            bounds=(0, 3),
+            title="Gradient over Adam's second moment",
+            unit="RMS",
+        ),
+        Metric("group_lr", "The learning rate of each parameter group.", title="Learning rate by group"),
+        Metric(
+            "group_grad_norm",
+            "The norm of each parameter group's gradient, before clipping.",
+            scale="log",
+            title="Gradient norm by group",
+        ),
+    )
+    totals: Mapping[str, TotalPool] = {"elements": "sum", "under_eps": "sum", "squares": "sum"}
+    needs_grad = False
+    if_empty = ""
+    pure = True
+
+    def __init__(self, exact: bool = True) -> None:
+        self._exact = exact
+
+    def on_step(self, param: ParameterStep) -> Values:
+        state, group = param.state, param.group
+        moment: Any = state.get("max_exp_avg_sq", state.get("exp_avg_sq"))  # AMSGrad divides by the first
+        step = state.get("step", group.get("step"))
+        is_adam = "betas" in group and isinstance(group.get("eps"), numbers.Real)
+        if not is_adam or step is None or type(moment) is not Tensor or moment.shape != param.value.shape:
+            return None
+        is_on_a_device = isinstance(step, Tensor) and not step.is_cpu  # as a fused Adam's is. Reading it would wait.
+        correction = 1 - float(group["betas"][1]) ** (step if is_on_a_device else float(step))
+        floor = max(group["eps"], _LEAST_EPS) * correction**0.5
+        tensors = (moment,) if param.grad is None else (moment, param.grad)
+        count, under, squares = 0, [], []
+        for second, *grad in subsampling.pieces(tensors, self._exact):
+            root = subsampling.widened(second).sqrt()
+            count += len(root)
+            under.append(torch.count_nonzero(root < floor))
+            for ratio in (own / root.clamp_(min=floor) for own in grad):
+                squares.append(ratio @ ratio)
+        found: dict[str, Any] = {"elements": count, "under_eps": sum(under[1:], under[0])}
+        if count < moment.numel():
+            found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.HOW)
+        return found | (
+            {"squares": sum(squares[1:], squares[0]) * correction} if squares else {"adam_rms": _NO_GRADIENT}
+        )
+
+    def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
+        count = float(totals["elements"])
+        rms = math.sqrt(totals["squares"] / count) if "squares" in totals else None
+        return {"adam_eps_share": float(totals["under_eps"]) / count, "adam_rms": rms}
+
+    def combine(self, step: WholeStep) -> Values:
+        norms = {
+            number: math.hypot(*own)
+            for number, group in step.groups.items()
+            if (own := [step.grad_norms[name] for name in group.parameters if name in step.grad_norms])
+        }
+        return {"group_lr": {number: group.lr for number, group in step.groups.items()}, "group_grad_norm": norms}
