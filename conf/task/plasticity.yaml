@@ -20,5 +20,8 @@ steps: 3000
 evaluate_every: ${task.redraw_every} # at the end of each set of labels
 optimizer:
   lr: 1.0e-2
+diagnostics:
+  rules:
+    loss_spike: false # the loss jumps by design at each new set of labels
 checkpoint:
   every: 1000

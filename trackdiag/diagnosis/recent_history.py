@@ -170,6 +170,7 @@ class _Logged(Mapping[str, Series]):
     def __init__(self) -> None:
         self._points: dict[str, tuple[list[tuple[int, float]], deque[tuple[int, float]]]] = {}
         self._built: dict[str, Series] = {}
+        self._lowest: dict[str, float] = {}
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         for key, value in values.items():
@@ -180,6 +181,15 @@ class _Logged(Mapping[str, Series]):
                     newest.pop()
                 (first if len(first) < FIRST_VALUES else last).append((step, value))
                 self._built.pop(key, None)
+                self.reached(key, value)
+
+    def reached(self, key: str, value: float) -> None:
+        if value < self.lowest(key):
+            self._lowest[key] = value
+
+    def lowest(self, key: str) -> float:
+        """The lowest value of the whole run, also if it is no longer kept."""
+        return self._lowest.get(key, np.inf)
 
     def __getitem__(self, key: str) -> Series:
         if key not in self._built:

@@ -49,7 +49,8 @@ class RedrawnLabels(Task):
             raise InputError(f"task.examples must be from 1 to {len(images)}, not {examples}")
         if redraw_every < 1:
             raise InputError(f"task.redraw_every must be 1 or more, not {redraw_every}")
-        self.model, self._images, self._redraw_every = model, images[:examples].flatten(1), redraw_every
+        self.model, self._redraw_every = model, redraw_every
+        self._images = ((images - images.mean()) / images.std())[:examples].flatten(1)
         self._projected = [m for m in model.modules() if isinstance(m, nn.Linear)][:-1] if project else []
         self._first_norms = [float(layer.weight.detach().norm()) for layer in self._projected]
         self._draw = -1

@@ -17,19 +17,18 @@ from trackdiag.diagnosis.rules.reading import (
     gradient_profile,
     in_every_sample,
     is_learning,
+    layers_over,
     listed,
     module_of,
 )
 from trackdiag.diagnosis.rules.updates import largest_ratio, the_rate
 
 _ALL_BUT = 0.98
+_SCALED_ALIKE = 0.9
 
 
 def _layers_over(history: RecentHistory, measure: str, share: float) -> list[str]:
-    def over(report: Report) -> list[str]:
-        return [name for name, value in values_by_layer(report, measure).items() if value >= share]
-
-    return in_every_sample(history.reports, 3, over) if history.step >= 8 else []
+    return layers_over(history, measure, share) if history.step >= 8 else []
 
 
 def _and_the_others(layers: list[str]) -> str:
@@ -145,7 +144,8 @@ class RepresentationCollapse(BuiltInRule):
     explains = ("update_too_large", *UNSTABLE)
     charts = ("token_similarity", "sample_similarity")
     fires_when = (
-        "From some block to the last one before the head, different inputs have a mean cosine over {similarity:g}. A "
+        "From some block to the last one before the head, different inputs have a mean cosine over {similarity:g}, "
+        "and over 0.9 with the channels scaled. A "
         "cosine over {noisy_similarity:g} is enough if the first layers' gradient has also fallen under 1e-3 of the "
         "last layers'."
     )
@@ -209,7 +209,10 @@ class RepresentationCollapse(BuiltInRule):
         if level < 0.99:  # under dropout, one block may fall short of the rest
             run = [name for name in stages if alike[name] > limit]
             return run if len(run) > 1 else []
-        return list(itertools.takewhile(lambda name: alike[name] > limit, reversed(stages)))[::-1]
+        # A few huge channels make a healthy language model's vectors alike too, until the channels are scaled.
+        scaled = values_by_layer(report, "scaled_sample_similarity")
+        is_alike = {name: alike[name] > limit and scaled.get(name, 1) > _SCALED_ALIKE for name in stages}
+        return list(itertools.takewhile(is_alike.__getitem__, reversed(stages)))[::-1]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,14 @@ from trackdiag.diagnosis.rules.progress import has_stalled
 ALL_BUILT_IN = "*"  # in `explains`, this stands for every built-in rule
 
 # Two groups of symptoms that several causes share.
-STALLED = ("vanishing_gradients", "no_gradient", "update_too_small", "representation_collapse", "not_learning")
+STALLED = (
+    "vanishing_gradients",
+    "no_gradient",
+    "adam_eps",
+    "update_too_small",
+    "representation_collapse",
+    "not_learning",
+)
 UNSTABLE = ("loss_spike", "dead_units", "saturated_units", *STALLED)
 
 

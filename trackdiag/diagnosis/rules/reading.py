@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trackdiag.core.records import Report, spoken
-from trackdiag.diagnosis.recent_history import RecentHistory
+from trackdiag.diagnosis.recent_history import RecentHistory, values_by_layer
 
 LEARNT = 0.5  # a model counts as learning once its loss has fallen by this share of its first value
 
@@ -24,6 +24,20 @@ def in_every_sample(reports: Sequence[Report], count: int, layers: Callable[[Rep
         listed = set(layers(report))
         found = [layer for layer in found if layer in listed]
     return found
+
+
+def layers_over(history: RecentHistory, metric: str, level: float, samples: int = 3) -> list[str]:
+    """The layers in which a metric is at least `level` in each of the last few samples."""
+
+    def over(report: Report) -> list[str]:
+        return [name for name, value in values_by_layer(report, metric).items() if value >= level]
+
+    return in_every_sample(history.reports, samples, over)
+
+
+def the_same_in(layers: Sequence[str]) -> str:
+    """A sentence on all but the first of the layers at fault, with a space before it. It is empty for one layer."""
+    return f" The same holds in {listed(layers[1:])}." if layers[1:] else ""
 
 
 def listed(layers: Sequence[str], kind: str = "layers") -> str:
