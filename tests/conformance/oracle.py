@@ -167,6 +167,21 @@ def assert_stats(stats, truth, where, floor=0.0):
     assert stats.norm == pytest.approx(np.linalg.norm(finite), rel=1e-4, abs=floor * finite.size**0.5), where
     assert stats.histogram.counts.sum() == finite.size, where
     assert stats.histogram.edges[0] <= stats.min <= stats.max <= stats.histogram.edges[-1], where
+    assert_magnitudes(stats, np.sort(np.abs(finite)), where, floor)
+
+
+def assert_magnitudes(stats, sizes, where, floor):
+    """The oracle's own run rounds differently, so a value may have crossed an edge that it is within `slack` of."""
+    if stats.magnitudes is None:
+        assert stats.zeros == len(sizes), where
+        return
+    counts, edges = stats.magnitudes.counts, stats.magnitudes.edges
+    assert counts.sum() == len(sizes) - stats.zeros and edges[-2] <= max(-stats.min, stats.max) < edges[-1], where
+    slack, below = floor + 1e-4 * sizes[-1], stats.zeros + counts.cumsum()
+    assert (sizes.searchsorted(edges[1:] - slack) <= below).all(), f"magnitudes of {where}"
+    assert (below <= sizes.searchsorted(edges[1:] + slack)).all(), f"magnitudes of {where}"
+    median = sizes[(len(sizes) - 1) // 2]
+    assert (median - slack) / 2 <= stats.magnitude_quantile(0.5) <= 2 * (median + slack), f"median of {where}"
 
 
 def assert_matches(reports, oracle, withheld=(), partly=(), quietly=()):

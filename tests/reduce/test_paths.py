@@ -101,6 +101,7 @@ def test_an_update_over_its_budget_is_an_estimate_and_says_so():
     (report,) = trackdiag.load("record").reports
     stats, truth = report.tensors["update"]["1.weight"], values(model[1].weight) - before
     assert "one value in 5" in report.estimated["update"] and stats.count == stats.histogram.counts.sum() == truth.size
+    assert stats.magnitudes.counts.sum() == stats.count - stats.zeros
     assert abs(stats.max) <= abs(truth).max() * 1.001
     assert_stats(report.tensors["param"]["1.weight"], before, "the parameter is still exact")
     assert report.tensors["update"]["0.0.weight"].rms == pytest.approx(

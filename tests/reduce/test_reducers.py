@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from tests.support.magnitudes import assert_magnitudes_of
 from trackdiag import reduce
 from trackdiag.reduce import batched, fused, plain
 from trackdiag.reduce.partials import summarise
@@ -31,6 +32,7 @@ def stats_of(*tensors, histograms=True):
 def assert_true_of(stats, values):
     finite = values[np.isfinite(values)]
     assert (stats.count, stats.nonfinite, stats.zeros) == (values.size, values.size - finite.size, (values == 0).sum())
+    assert_magnitudes_of(stats, finite)
     if not finite.size:
         assert math.isnan(stats.mean) and math.isnan(stats.norm) and stats.histogram is None
         return

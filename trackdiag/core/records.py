@@ -5,167 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 
-from trackdiag.core.frozen import ComparedByValue, frozen_array
 from trackdiag.core.names import label
 from trackdiag.core.scores import FeatureScores as FeatureScores
 from trackdiag.core.scores import element_names as element_names
+from trackdiag.core.tensor_stats import BINS as BINS
+from trackdiag.core.tensor_stats import STATISTICS as STATISTICS
+from trackdiag.core.tensor_stats import Histogram as Histogram
+from trackdiag.core.tensor_stats import StatsTable as StatsTable
+from trackdiag.core.tensor_stats import TensorStats as TensorStats
 
 SIGNALS = ("param", "grad", "update", "act", "act_grad")
-STATISTICS = ("count", "mean", "std", "norm", "min", "max", "zeros", "nonfinite")
 TRANSITIONS = "transitions"  # logged beside other values, it becomes their x axis
 SKIPS_IN_A_ROW = "global/skipped_in_a_row"
-BINS = 64
 
 Severity = Literal["info", "warning", "error"]
-
-
-@dataclass(frozen=True, eq=False)
-class Histogram(ComparedByValue):
-    """The distribution of one tensor's finite values, as exact counts in bins of equal width.
-
-    Attributes:
-        counts: The number of values in each bin. Bin `i` holds those with `edges[i] <= x < edges[i + 1]`.
-        edges: The bins' boundaries, of which there is one more than there are bins.
-
-    Example:
-        >>> histogram = Histogram(counts=np.array([1, 3]), edges=np.array([0.0, 0.5, 1.0]))
-        >>> fullest = histogram.counts.argmax()
-        >>> histogram.edges[fullest : fullest + 2].tolist()
-        [0.5, 1.0]
-    """
-
-    counts: np.ndarray
-    edges: np.ndarray
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "counts", frozen_array(self.counts, np.int64))
-        object.__setattr__(self, "edges", frozen_array(self.edges, np.float64))
-
-
-@dataclass(frozen=True, eq=False)
-class TensorStats(ComparedByValue):
-    """The statistics of one tensor at one step, as in `report.tensors["grad"]["fc.weight"]`.
-
-    The mean, standard deviation and extremes are those of the finite values, and are NaN if there are none. A
-    complex value counts by its magnitude.
-
-    Attributes:
-        count: The number of elements, finite or not.
-        mean: The mean.
-        std: The population standard deviation, with no Bessel correction.
-        norm: The L2 norm of the finite values.
-        min: The lowest value.
-        max: The highest value.
-        zeros: The number of elements that are exactly zero.
-        nonfinite: The number of elements that are NaN or inf.
-        histogram: The distribution of the values, or None if it was not made or not read.
-
-    Example:
-        >>> stats = TensorStats(count=4, mean=1.0, std=3**0.5, norm=4.0, min=0.0, max=4.0, zeros=3, nonfinite=0)
-        >>> round(stats.rms, 6), stats.zeros / stats.count  # of the tensor [0, 0, 0, 4]
-        (2.0, 0.75)
-    """
-
-    count: int
-    mean: float
-    std: float
-    norm: float
-    min: float
-    max: float
-    zeros: int
-    nonfinite: int
-    histogram: Histogram | None = None
-
-    @property
-    def rms(self) -> float:
-        """The root mean square of the finite values. Unlike the norm, it does not grow with the tensor's size."""
-        return float(np.hypot(self.mean, self.std))
-
-
-class StatsTable(Mapping[str, TensorStats]):
-    """One signal's `TensorStats` by module or parameter name, in forward order, as in `report.tensors["grad"]`.
-
-    The table is stored as columns, because a sample of a large model has thousands of rows and most readers want
-    only one statistic.
-
-    Attributes:
-        names: The name of each row.
-        statistics: A row for each name, and a column for each of `STATISTICS`.
-        grids: For each row, the first bin's index, the bin width and the number of bins, which is 0 if the row has
-            no histogram.
-        counts: For each row, its histogram's counts.
-    """
-
-    def __init__(self, names: Sequence[str], statistics: np.ndarray, grids: np.ndarray, counts: np.ndarray) -> None:
-        self.names = tuple(names)
-        self.statistics, self.grids, self.counts = statistics, grids, counts
-        for array in (statistics, grids, counts):
-            array.flags.writeable = False
-
-    @functools.cached_property
-    def _rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self.names)}
-
-    def column(self, statistic: str) -> np.ndarray:
-        """One statistic of every row: a name from `STATISTICS`, or "rms"."""
-        if statistic == "rms":
-            return np.hypot(self.column("mean"), self.column("std"))
-        return self.statistics[:, STATISTICS.index(statistic)]
-
-    def by_name(self, statistic: str) -> dict[str, float]:
-        """One statistic of every row, as a dict by name. `statistic` is a name from `STATISTICS`, or "rms"."""
-        return dict(zip(self.names, self.column(statistic).tolist(), strict=True))
-
-    def select(self, names: Sequence[str]) -> StatsTable:
-        """The rows of those `names` that the table has, in the order given."""
-        kept = [name for name in names if name in self._rows]
-        rows = [self._rows[name] for name in kept]
-        return StatsTable(kept, self.statistics[rows], self.grids[rows], self.counts[rows])
-
-    @staticmethod
-    def joined(tables: Sequence[StatsTable]) -> StatsTable:
-        """The rows of all `tables`. Where a name comes twice, the later row holds."""
-        if len(tables) == 1:
-            return tables[0]
-        names = [name for table in tables for name in table.names]
-        arrays = (np.concatenate([getattr(t, part) for t in tables]) for part in ("statistics", "grids", "counts"))
-        return StatsTable(names, *arrays).select(list(dict.fromkeys(names)))
-
-    def edges(self) -> np.ndarray:
-        """All rows' bin edges; a row's own are the first `number of bins + 1`."""
-        return _edges(self.grids[:, :1], self.grids[:, 1:2], BINS)
-
-    def __getitem__(self, name: str) -> TensorStats:
-        row = self._rows[name]
-        count, mean, std, norm, low, high, zeros, nonfinite = self.statistics[row].tolist()
-        first, width, bins = self.grids[row].tolist()
-        histogram = Histogram(self.counts[row, : int(bins)], _edges(first, width, int(bins))) if bins else None
-        return TensorStats(int(count), mean, std, norm, low, high, int(zeros), int(nonfinite), histogram)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._rows
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __repr__(self) -> str:
-        return f"<TensorStats of {len(self)} tensors>"
-
-
-def _edges(first: Any, width: Any, bins: int) -> np.ndarray:
-    largest = np.finfo(np.float64).max
-    with np.errstate(over="ignore"):
-        return np.clip((first + np.arange(bins + 1)) * width, -largest, largest)
 
 
 def spoken(layer: str) -> str:

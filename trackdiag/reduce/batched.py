@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trackdiag.core.magnitudes import OCTAVES
 from trackdiag.core.records import BINS
 from trackdiag.reduce import partials
 from trackdiag.reduce.layout import runs
@@ -54,15 +55,16 @@ def _rows(values: Tensor, histograms: bool) -> Tensor:
     """Every column of `partials` but the count, which the host knows."""
     bad = ~values.isfinite()
     finite = values.shape[1] - bad.sum(1, keepdim=True)
-    zeros = (values == 0).sum(1, keepdim=True)
+    is_zero = values == 0
+    zeros = is_zero.sum(1, keepdim=True)
     low = values.masked_fill(bad, math.inf).amin(1, keepdim=True).masked_fill(finite == 0, 0)
     high = values.masked_fill(bad, -math.inf).amax(1, keepdim=True).masked_fill(finite == 0, 0)
 
     # `partials.grid`, for every row at once.
     span = high - low
     exponent = torch.frexp(span).exponent.masked_fill(span.isinf(), 1025).long() - partials.BIN_BITS
-    narrowest = torch.frexp(torch.maximum(-low, high)).exponent - partials.EDGE_BITS
-    exponent = torch.maximum(exponent, narrowest).clamp(min=partials.LOWEST_EXPONENT)
+    top = torch.frexp(torch.maximum(-low, high)).exponent
+    exponent = torch.maximum(exponent, top - partials.EDGE_BITS).clamp(min=partials.LOWEST_EXPONENT)
     exponent = exponent + (_bin_index(high, exponent) - _bin_index(low, exponent) >= BINS)
     first = _bin_index(low, exponent)
 
@@ -71,15 +73,24 @@ def _rows(values: Tensor, histograms: bool) -> Tensor:
     std = torch.linalg.vector_norm(scaled.sub_(mean).masked_fill_(bad, 0), dim=1, keepdim=True) / finite.double().sqrt()
     del scaled
 
-    counts = values.new_zeros(len(values), BINS)
     if histograms:
-        index = _bin_index(values, exponent).sub_(first).masked_fill_(bad, BINS).long().view(-1, _LANE)
-        ones = index.new_ones((), dtype=torch.int32).expand_as(index)
-        lanes = ones.new_zeros(len(index), BINS + 1).scatter_add_(1, index, ones)
-        counts = lanes.view(len(values), -1, BINS + 1).sum(1)[:, :BINS]
+        counts = [
+            _count(_bin_index(values, exponent).sub_(first), bad, BINS),
+            _count((top - torch.frexp(values).exponent).clamp_(0, OCTAVES - 1), is_zero.logical_or_(bad), OCTAVES),
+        ]
+    else:
+        counts = [values.new_zeros(len(values), BINS + OCTAVES)]
     width = _power_of_two(exponent)
-    columns = (finite, mean * width, std * width, low, high, zeros, exponent, first, counts)
+    columns = (finite, mean * width, std * width, low, high, zeros, exponent, first, *counts)
     return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _count(index: Tensor, left_out: Tensor, bins: int) -> Tensor:
+    """How often each row of `index` holds each number below `bins`. It overwrites `index`."""
+    in_lanes = index.masked_fill_(left_out, bins).long().view(-1, _LANE)
+    ones = in_lanes.new_ones((), dtype=torch.int32).expand_as(in_lanes)
+    tables = ones.new_zeros(len(in_lanes), bins + 1).scatter_add_(1, in_lanes, ones)
+    return tables.view(len(index), -1, bins + 1).sum(1)[:, :bins]
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:

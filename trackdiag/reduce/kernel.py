@@ -12,7 +12,8 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from trackdiag.core.records import BINS
-from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32
+from trackdiag.reduce.octave_kernel import SLOTS, count_block, move_to_row
+from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32, MAGNITUDES
 
 SIGNATURE = "void(int64[:, ::1], float64[:, ::1], boolean, float32[::1])"
 BLOCK = 4096
@@ -129,9 +130,10 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
     """Fill a zeroed row of `partials` for each (address, size, kind). `halves` maps float16's bits to its values."""
     scratch, index = np.empty(BLOCK, np.float32), np.empty(BLOCK, np.uint16)
     pairs, moved = np.zeros(BINS * BINS, np.uint32), np.empty(BINS)
+    words, slots = np.empty(BLOCK // 4, np.uint32), np.zeros(SLOTS, np.int64)
     for run in range(len(runs)):
         address, size, kind = runs[run, 0], runs[run, 1], runs[run, 2]
-        counts = rows[run, COUNTS:]
+        counts = rows[run, COUNTS:MAGNITUDES]
         finite, zeros, mean, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
         exponent, first, paired = -1022, 0.0, False
         width = 4 if kind == FLOAT32 else 2
@@ -173,6 +175,8 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
             mean += (block_mean - mean) * (len(values) / total)
             finite, zeros = total, zeros + block_zeros
 
+            if histograms:
+                count_block(values.view(np.uint32), block_zeros, max(-lowest, highest), words, slots)
             if histograms and low < high:
                 bins = index[: len(values)]
                 if -126 < exponent <= 0:  # float32 is then exact, and twice as wide
@@ -187,6 +191,8 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
                     counts[bins[i]] += 1
         if paired:
             _fold(pairs, counts)
+        if histograms:
+            move_to_row(slots, rows[run, MAGNITUDES:])
         rows[run, COUNT] = size
         if finite:
             results = (

@@ -3,6 +3,9 @@
 Bins are 2**exponent wide and start at a multiple of their width. Scaling by a power of two is exact, so every
 value lands in its true bin, and a coarser grid is a union of whole bins, so merged counts stay exact too.
 The price is that a histogram uses between 32 and 64 bins, not always 64.
+
+The non-zero magnitudes are also counted by octave, from that of the row's largest magnitude down.
+Merging moves a row's counts down by whole octaves, and the last count takes what falls off the end, so it is exact too.
 """
 
 from __future__ import annotations
@@ -13,10 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from trackdiag.core.magnitudes import OCTAVES
 from trackdiag.core.records import BINS, StatsTable
 
 COUNT, FINITE, MEAN, STD, MIN, MAX, ZEROS, EXPONENT, FIRST, COUNTS = range(10)
-WIDTH = COUNTS + BINS
+MAGNITUDES = COUNTS + BINS
+WIDTH = MAGNITUDES + OCTAVES
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # the kernel's codes for dtypes, which `fused` must know without loading numba
 BIN_BITS = 6
 LOWEST_EXPONENT = -1022  # 2**-exponent must be finite
@@ -42,6 +47,7 @@ def constant(value: float, count: int) -> np.ndarray:
     """The row of `count` equal values. It needs no bins: merging puts them all at `value`."""
     row = np.zeros(WIDTH)
     row[:EXPONENT] = count, count, value, 0, value, value, count * (value == 0)
+    row[MAGNITUDES] = count * (value != 0)
     return row
 
 
@@ -80,10 +86,22 @@ def merge(rows: Sequence[np.ndarray]) -> np.ndarray:
     binned = parts[~flat]
     shifts = np.minimum(exponent - binned[:, EXPONENT, None], 62).astype(np.int64)
     targets = ((binned[:, FIRST, None].astype(np.int64) + np.arange(BINS)) >> shifts) - int(first)
-    merged[COUNTS:] = np.bincount(np.minimum(targets, BINS - 1).ravel(), binned[:, COUNTS:].ravel(), BINS)
+    merged[COUNTS:MAGNITUDES] = np.bincount(
+        np.minimum(targets, BINS - 1).ravel(), binned[:, COUNTS:MAGNITUDES].ravel(), BINS
+    )
     for part in parts[flat]:
         merged[COUNTS + int(bin_index(part[MIN], exponent) - first)] += part[FINITE]
+
+    # A row of zeros has no top, and no counts to move.
+    tops = _top_exponents(parts)
+    targets = np.clip(math.frexp(max(-low, high))[1] - tops[:, None] + np.arange(OCTAVES), 0, OCTAVES - 1)
+    merged[MAGNITUDES:] = np.bincount(targets.ravel(), parts[:, MAGNITUDES:].ravel(), OCTAVES)
     return merged
+
+
+def _top_exponents(rows: np.ndarray) -> np.ndarray:
+    """For each row, the exponent of the first power of two above its largest magnitude."""
+    return np.frexp(np.maximum(-rows[:, MIN], rows[:, MAX]))[1]
 
 
 def summarise(partials: Mapping[str, Sequence[Any]], histograms: bool, scale: float = 1.0) -> StatsTable:
@@ -98,7 +116,7 @@ def summarise(partials: Mapping[str, Sequence[Any]], histograms: bool, scale: fl
     moments[finite == 0] = np.nan
     statistics = np.column_stack([rows[:, COUNT], moments, rows[:, ZEROS], rows[:, COUNT] - finite])
 
-    counts = rows[:, COUNTS:].astype(np.int64)
+    counts = rows[:, COUNTS:MAGNITUDES].astype(np.int64)
     exponent, first = rows[:, EXPONENT].astype(np.int32), rows[:, FIRST].copy()
     # A constant gets one bin, about 1% of its value wide, so that a chart can show it.
     exponent[flat] = np.maximum(np.where(low[flat] == 0, -30, np.frexp(low[flat])[1] - 7), LOWEST_EXPONENT)
@@ -106,4 +124,9 @@ def summarise(partials: Mapping[str, Sequence[Any]], histograms: bool, scale: fl
     counts[flat] = 0
     counts[flat, 0] = finite[flat]
     used = np.where((finite > 0) & histograms, BINS - np.argmax(counts[:, ::-1] > 0, axis=1), 0)
-    return StatsTable(names, statistics, np.column_stack([first, np.ldexp(1.0, exponent) / scale, used]), counts)
+    grids = np.column_stack([first, np.ldexp(1.0, exponent) / scale, used])
+
+    # In 32 bits where they fit, because hundreds of samples may wait in memory for W&B.
+    octaves = (rows[:, MAGNITUDES:] * histograms).astype(np.int32 if finite.max(initial=0) < 2**31 else np.int64)
+    tops = np.where(octaves.any(1), np.ldexp(0.5, _top_exponents(rows)) / scale, 0)
+    return StatsTable(names, statistics, grids, counts, tops, octaves)

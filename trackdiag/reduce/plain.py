@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trackdiag.core.magnitudes import OCTAVES
 from trackdiag.core.records import BINS
 from trackdiag.reduce import partials
 from trackdiag.reduce.layout import runs
@@ -37,6 +38,7 @@ def _row(run: Tensor, scratch: Tensor, histograms: bool) -> np.ndarray:
     count = len(run)
     if low == high:
         row[partials.FINITE :] = partials.constant(low, count)[partials.FINITE :]
+        row[partials.MAGNITUDES] *= histograms
         return row
 
     exponent, first = partials.grid(low, high)
@@ -48,12 +50,23 @@ def _row(run: Tensor, scratch: Tensor, histograms: bool) -> np.ndarray:
         index = torch.floor(values, out=scratch[1, :count])
         if exponent > 0 and run.dtype is torch.float64:
             index[(run < 0) & (index == 0)] = -1  # underflowed to -0
-        row[partials.COUNTS :] = _count(index.sub_(first).to(torch.int16))
+        row[partials.COUNTS : partials.MAGNITUDES] = _count(index.sub_(first).to(torch.int16))
+        row[partials.MAGNITUDES :] = _count(
+            _octaves(values, math.ldexp(max(-low, high), -exponent), scratch[1, :count])
+        )
+        row[-1] -= zeros
     values.sub_(mean)
     std = math.sqrt(float(values.dot(values)) / count)
     row[partials.FINITE : partials.COUNTS] = count, mean, std, low, high, zeros, exponent, first
     row[partials.MEAN : partials.MIN] *= 2.0**exponent
     return row
+
+
+def _octaves(values: Tensor, largest: float, scratch: Tensor) -> Tensor:
+    """Each value's octave, which for a zero is the last. In units of a bin, a subnormal belongs in the last one too."""
+    exponents = torch.bitwise_right_shift(values.view(torch.int64), 52, out=scratch.view(torch.int64)).to(torch.int16)
+    top = math.frexp(largest)[1] + 1022  # as float64 stores it
+    return exponents.bitwise_and_(0x7FF).neg_().add_(top).clamp_(0, OCTAVES - 1)
 
 
 def _count(index: Tensor) -> np.ndarray:
