@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from trackdiag.core.magnitudes import PERCENTILE
 from trackdiag.core.records import SIGNALS, SKIPS_IN_A_ROW, STATISTICS, TRANSITIONS
 
 
@@ -92,6 +93,12 @@ _EVERY_WATCH = (
     Key("update_hist/<parameter>", "A histogram of the step's change to the parameter."),
     Key("act_hist/<module>", "A histogram of the module's output."),
     Key("act_grad_hist/<module>", "A histogram of the gradient with respect to that output."),
+    Key(
+        "<signal>_log_hist/<name>",
+        "A [histogram of the magnitudes](dashboards.md#values-that-span-many-magnitudes) of a tensor's non-zero "
+        "values, with a bin for each factor of two. Its edges are log10 of the magnitude, so -6 stands for 1e-6.",
+        only="once that tensor's ordinary histogram has been hard to read",
+    ),
     Key("<signal>_nonfinite/<name>", "How many of a tensor's values are NaN or inf.", only="when some are"),
     Key("tables/layers", "A table with one row for each layer, in forward order. A layer's parameters count together."),
     Key(
@@ -208,5 +215,6 @@ def reserved_names() -> frozenset[str]:
     """
     declared = {key.pattern.partition("/")[0] for keys in SECTIONS.values() for key in keys}
     # `History.series` reads every statistic of every signal, although dashboards get only some.
-    statistics = {f"{signal}_{statistic}" for signal in SIGNALS for statistic in (*STATISTICS, "rms")}
+    endings = (*STATISTICS, "rms", "log_hist", *(f"{PERCENTILE}{percent}" for percent in range(101)))
+    statistics = {f"{signal}_{ending}" for signal in SIGNALS for ending in endings}
     return frozenset(name for name in declared | statistics if "<" not in name)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trackdiag.core.magnitudes import octaves_in_use
 from trackdiag.core.names import storable
 from trackdiag.core.notices import InputError, warn
 from trackdiag.core.observations import Observation
@@ -104,6 +105,9 @@ class RecordSink:
             columns = [*table.statistics.T.tolist(), *table.grids.T.tolist()]
             counts = pack_counts(table.counts, table.grids[:, 2])
             self._rows["stats"] += zip(itertools.repeat(step), ids, *columns, counts, strict=False)
+            used = octaves_in_use(table.octaves)
+            magnitudes = zip(ids, table.tops.tolist(), used.tolist(), pack_counts(table.octaves, used), strict=True)
+            self._rows["magnitudes"] += [(step, *row) for row in magnitudes if row[-1] is not None]
         for name, scores in report.attributions.items():
             described = self._id("features", json.dumps(scores.names)), scores.measure, json.dumps(scores.shape)
             arrays = map(pack_floats, (scores.values, scores.spread, scores.baseline))

@@ -10,16 +10,16 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import numpy as np
 
 from trackdiag.core.clock import When, split_by_clock, when
+from trackdiag.core.magnitudes import percentile_in
 from trackdiag.core.metrics import Metric, place_of
 from trackdiag.core.notices import InputError, near
 from trackdiag.core.observations import Observation, all_clear
 from trackdiag.core.records import (
-    BINS,
     SIGNALS,
     STATISTICS,
     TRANSITIONS,
@@ -27,13 +27,13 @@ from trackdiag.core.records import (
     Finding,
     Report,
     Series,
-    StatsTable,
 )
 from trackdiag.store import observations
 from trackdiag.store.database import Database, number
 from trackdiag.store.logged import LoggedValues
 from trackdiag.store.metrics import stored_metrics
-from trackdiag.store.record_format import FILE_NAME, unpack_counts, unpack_floats
+from trackdiag.store.record_format import FILE_NAME, unpack_floats
+from trackdiag.store.tensors import quantile_series, tables_at
 from trackdiag.store.timeline import Timeline
 
 
@@ -134,7 +134,8 @@ class History:
 
         Args:
             key: A key that was logged, one from the glossary, or `<signal>_<statistic>/<name>` such as
-                `grad_max/0.weight`. An unknown one raises KeyError.
+                `grad_max/0.weight`. The statistic `abs_p99` is the 99th percentile of the magnitudes, and any other
+                from `abs_p0` to `abs_p100` may be named, such as `abs_p99.9`. An unknown key raises KeyError.
             x: What `steps` holds: the optimizer's own step numbers, the clock that several optimizers share, or the
                 environment steps that were logged as `transitions`.
         """
@@ -168,6 +169,15 @@ class History:
         if signal in SIGNALS and statistic in STATISTICS:
             for (id_,) in self._query("SELECT id FROM names WHERE kind = ? AND name = ?", signal, name):
                 return self._database.series("stats", id_, statistic)
+        if percentile := percentile_in(section):
+            signal, q = percentile
+            for (id_,) in self._query("SELECT id FROM names WHERE kind = ? AND name = ?", signal, name):
+                if len((series := quantile_series(self._database, id_, q)).steps):
+                    return series
+                raise KeyError(
+                    f"the record has no {key!r}, because it holds no magnitudes of that tensor. "
+                    "It was written with histograms=False, or by an earlier release"
+                )
         known = [name for (name,) in self._query("SELECT name FROM names WHERE kind = 'scalar'")]
         raise KeyError(f"the record has no {key!r}. The nearest keys are: {near(key, known)}")
 
@@ -204,24 +214,8 @@ class History:
             for id_, value in self._query(f"SELECT name, value FROM {table} WHERE step = ?", step)
         }
         findings = tuple(finding for finding in self.findings if finding.step == step)
-        tensors = self._tensors(step, histograms)
+        tensors = tables_at(self._database, step, histograms)
         return Report(step, scalars, tensors, self.attributions(step), findings, notes["withheld"], notes["estimated"])
-
-    def _tensors(self, step: int, histograms: bool) -> dict[str, StatsTable]:
-        by_signal: dict[str, list[Any]] = {signal: [] for signal in SIGNALS}
-        for row in self._query("SELECT * FROM stats WHERE step = ? ORDER BY name", step):
-            by_signal[self._name(row[1])[0]].append(row)
-        tables = {}
-        for signal, rows in by_signal.items():
-            if rows:
-                numbers = np.array([row[2:13] for row in rows], dtype=np.float64)
-                counts = np.zeros((len(rows), BINS if histograms else 0), dtype=np.int64)
-                for index, row in enumerate(rows if histograms else ()):
-                    if row[12]:
-                        counts[index, : row[12]] = unpack_counts(row[13], row[12])
-                numbers[:, 10] *= histograms
-                tables[signal] = StatsTable([self._name(r[1])[1] for r in rows], numbers[:, :8], numbers[:, 8:], counts)
-        return tables
 
     def attributions(self, step: int) -> dict[str, FeatureScores]:
         """The scores that saliency and the probes gave at `step`, by name."""

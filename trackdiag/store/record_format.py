@@ -21,6 +21,18 @@ APPLICATION_ID = int.from_bytes(b"TrkD", "big")
 TABLES_BY_STEP = ("reports", "stats", "scalars", "logged", "attributions", "notes", "findings", "checkpoints")
 BUSY_SECONDS = 60.0  # for which a reader waits for a commit to end
 
+# The first release wrote no such table and never looks at one, so the format's version is the same with it or without.
+# When that release cuts a record back, the trigger keeps old counts from being paired with new statistics.
+_MAGNITUDES = (
+    """CREATE TABLE magnitudes (
+    step INTEGER, name INTEGER REFERENCES names, top REAL, octaves INTEGER, octave_counts BLOB,
+    PRIMARY KEY (step, name)
+) WITHOUT ROWID""",
+    """CREATE TRIGGER magnitudes_follow_stats AFTER DELETE ON stats
+    BEGIN DELETE FROM magnitudes WHERE step = old.step AND name = old.name; END""",
+)
+HAS_MAGNITUDES = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'magnitudes'"
+
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -44,6 +56,7 @@ CREATE TABLE attributions (
 CREATE TABLE notes (step INTEGER, kind TEXT, subject TEXT, text TEXT, PRIMARY KEY (step, kind, subject));
 CREATE TABLE findings (step INTEGER, rule TEXT, severity TEXT, place TEXT, message TEXT, evidence TEXT, advice TEXT);
 CREATE TABLE checkpoints (step INTEGER PRIMARY KEY, file TEXT);
+{";".join(_MAGNITUDES)};
 CREATE VIEW tensor_stats AS
     SELECT step, kind AS signal, names.name AS name, count, mean, std, norm, min, max, zeros, nonfinite
     FROM stats JOIN names ON names.id = stats.name;
@@ -99,12 +112,15 @@ def lock(connection: sqlite3.Connection, seconds: float = 0.0) -> bool:
 
 def insert(connection: sqlite3.Connection, table: str, rows: Sequence[Sequence[Any]]) -> None:
     if rows:
+        if table == "magnitudes" and not connection.execute(HAS_MAGNITUDES).fetchall():
+            for statement in _MAGNITUDES:  # inside the rows' own transaction, which already has the file's lock
+                connection.execute(statement)
         connection.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
 
 
 def cut(connection: sqlite3.Connection, step: int) -> None:
     """Delete what came after `step`, and all findings. A resumed run writes again those that it keeps."""
-    for table in TABLES_BY_STEP:
+    for table in TABLES_BY_STEP:  # the magnitudes go with their statistics
         connection.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
     connection.execute("DELETE FROM findings")
     observations.cut(connection, step)
