@@ -17,6 +17,7 @@ from trackdiag.core.metrics import place_of
 from trackdiag.core.names import UNSAFE, fingerprint, shortened
 from trackdiag.core.notices import Notices
 from trackdiag.core.records import Report, StatsTable
+from trackdiag.sinks.log_histograms import hard_to_read, in_log10
 
 STEP = "trackdiag/step"
 MOST_TENSORS = 400  # parameters, and as many modules: at most about 5,000 keys, where W&B's workspace slows down
@@ -52,6 +53,7 @@ class Keys:
         self.model = model
         self._notices = notices
         self._chosen: dict[bool, dict[str, bool]] = {False: {}, True: {}}
+        self._on_a_log_axis: set[tuple[str, str]] = set()  # (signal, name)
 
     def key(self, section: str, name: str) -> str:
         return f"{section}/{self.model}.{name}" if self.model else f"{section}/{name}"
@@ -106,6 +108,14 @@ class Keys:
             values[self.key(section, name) if slash and report.sampled else key] = value
         return values
 
+    def _log_histograms(self, signal: str, table: StatsTable) -> Iterator[tuple[str, Any, Any]]:
+        """Only where they are needed, since encoding histograms is most of what a small model's sample costs."""
+        # A tensor that has had one keeps it, so that its chart has no gaps.
+        self._on_a_log_axis.update((signal, table.names[row]) for row in np.flatnonzero(hard_to_read(table)))
+        for row, name in enumerate(table.names):
+            if (signal, name) in self._on_a_log_axis and table.tops[row]:
+                yield self.key(f"{signal}_log_hist", name), *in_log10(table.tops[row], table.octaves[row])
+
     def histograms(self, report: Report) -> Iterator[tuple[str, Any, Any]]:
         """(key, counts, edges)"""
         for signal, whole in report.tensors.items():
@@ -118,6 +128,7 @@ class Keys:
                         counts[: int(bins)].tolist(),
                         edges[: int(bins) + 1].tolist(),
                     )
+            yield from self._log_histograms(signal, table)
         for name, scores in report.attributions.items():
             # One bucket for each feature, or for each run of neighbours where there are too many.
             features = len(scores.names)
