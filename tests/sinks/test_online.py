@@ -18,7 +18,7 @@ from tests.support.toy import ROOT, python, trackdiag_train
 from trackdiag.views import specs
 
 SHORT = "steps=4", "checkpoint.every=2", "task.model.depth=1"
-DEFAULT_KINDS = "heatmap", "fractions", "profile", "curves", "distribution", "band", "bars", "image"
+DEFAULT_KINDS = "heatmap", "fractions", "profile", "curves", "distribution", "magnitudes", "band", "bars", "image"
 
 
 def as_wandb_would(preset, panel, table):

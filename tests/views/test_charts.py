@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.magnitudes import heavy_run
 from tests.support.toy import mlp, train
 from trackdiag import load, watch
 from trackdiag.analysis.comparison import Comparison
@@ -32,6 +33,20 @@ def test_a_heatmap_holds_the_records_values_in_forward_order():
     assert [(row["row"], row["value"]) for row in rows if row["step"] == 4] == [
         (name, pytest.approx(np.sqrt(np.mean(g**2)), rel=1e-5)) for name, g in zip("02", grads, strict=True)
     ]
+
+
+def test_the_chart_of_magnitudes_holds_the_true_counts_and_breaks_a_line_at_zero():
+    grads = heavy_run("run")
+    charts = {chart.key: chart for chart in panels.draw(panels.PANELS, sources.RunSource(load("run"), "run"))}
+    rows, sizes = charts["magnitudes"].rows, np.abs(grads[3])
+    assert all(set(row) == set(specs.columns("magnitudes")) for row in rows)
+    cells = [row for row in rows if row["step"] == 3 and row["state"] == specs.FINITE]
+    counts = np.array([((row["low"] <= sizes) & (sizes < row["high"])).sum() for row in cells])
+    assert [row["density"] for row in cells] == pytest.approx(counts / counts.max())
+    assert 0.999 * sizes.size <= counts.sum() < sizes.size
+    lowest = {row["step"]: row for row in rows if row["series"] == "1st percentile"}
+    assert list(lowest) == [1, 3] and lowest[1]["line"] != lowest[3]["line"]
+    assert lowest[3]["value"] == pytest.approx(np.quantile(sizes, 0.01), rel=0.1)
 
 
 @given(

@@ -11,12 +11,15 @@ import vl_convert
 from torch import nn
 
 import trackdiag
+from tests.support.magnitudes import heavy_run
 from tests.support.measured import METRICS, measured_run
 from tests.support.names import AWKWARD
-from tests.support.toy import mlp, train
+from tests.support.toy import ROOT, mlp, train
 from trackdiag.cli import main
 from trackdiag.core.names import storable
+from trackdiag.views import panels
 from trackdiag.views.page.bundle import vega_bundle
+from trackdiag.views.sources import RunSource
 
 HOSTILE = "</script><b>${field:x}<!--"
 pytestmark = pytest.mark.xdist_group("browser")
@@ -78,6 +81,12 @@ def test_the_charts_draw_and_the_picker_and_table_work(show):
     label = page.locator("section:has(select) .mark-symbol.role-mark path").last.get_attribute("aria-label")
     assert float(label.rpartition("mean: ")[2].replace("\N{MINUS SIGN}", "-")) == pytest.approx(last.mean, rel=1e-3)
 
+    labels = [
+        dot.get_attribute("aria-label") for dot in page.locator("#chart-magnitudes .mark-symbol.role-mark path").all()
+    ]
+    median = [label for label in labels if "median" in label][-1].rpartition("value: ")[2]
+    assert float(median) == pytest.approx(last.magnitude_quantile(0.5), rel=1e-3)
+
     assert column(page, 2) == ["0", "1", "2"]
     page.click("th:text-is('parameters')")
     assert column(page, 3) == ["0", "51", "112"]
@@ -85,6 +94,20 @@ def test_the_charts_draw_and_the_picker_and_table_work(show):
     assert column(page, 3) == ["112", "51", "0"]
     page.fill("input[type=search]", "112")
     assert "0" in column(page, 2) and len(column(page, 2)) < 3
+
+
+@pytest.mark.slow
+def test_the_picker_draws_the_magnitudes_that_wandb_gets_and_none_for_a_first_release_record(show):
+    heavy_run("run")
+    (chart,) = panels.draw(
+        [p for p in panels.TENSOR_PANELS if p.key == "magnitudes"], RunSource(trackdiag.load("run"), "")
+    )
+    page = show("run")
+    for mark, state in (("rect", "finite"), ("symbol", "percentile")):
+        drawn = page.locator(f"#chart-magnitudes .mark-{mark}.role-mark path").count()
+        assert drawn == sum(row["state"] == state for row in chart.rows) > 0
+    shutil.copytree(ROOT / "tests/fixtures/v1", "old")
+    assert show("old").locator("#chart-distribution").is_visible() and page.locator("#chart-magnitudes").is_hidden()
 
 
 def test_names_stay_text_everywhere(show):

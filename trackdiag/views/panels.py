@@ -79,7 +79,7 @@ def _profile_texts(column: str, when: str = "") -> dict[str, str]:
     return {"title": f"{title} by depth{when}", "x": _DEPTH, "y": f"{unit} (log scale)"}
 
 
-# The page shows these two in its picker, for whichever tensor the reader chooses.
+# The page shows these in its picker, for whichever tensor the reader chooses.
 TENSOR_PANELS = (
     Panel(
         key="distribution",
@@ -88,6 +88,16 @@ TENSOR_PANELS = (
         kind="distribution",
         texts={"title": "Distribution", "y": "value"},
         plot=distributions.distribution,
+        on_page=False,
+    ),
+    Panel(
+        key="magnitudes",
+        section="Gradients",
+        doc="The magnitudes of one tensor's non-zero values at each sample, without the smallest 0.1% of them. The "
+        "percentiles count zeros too, and have a gap where they are zero.",
+        kind="magnitudes",
+        texts={"title": "Magnitudes", "y": "|value| (log scale)"},
+        plot=distributions.magnitudes,
         on_page=False,
     ),
     Panel(

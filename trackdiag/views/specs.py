@@ -17,7 +17,8 @@ import altair as alt
 
 # The values of a row's `state` column. A LIMIT row is not drawn: it holds one end of the colour scale.
 FINITE, NONFINITE, ZERO, NEGATIVE = "finite", "NaN or inf", "zero", "negative"
-CHECKPOINT, LIMIT = "checkpoint", "limit"
+CHECKPOINT, LIMIT, PERCENTILE = "checkpoint", "limit", "percentile"
+PERCENTILES = {"99th percentile": 0.99, "median": 0.5, "1st percentile": 0.01}  # the lines over a chart of magnitudes
 OWN, BASELINE = "model", "shuffled baseline"
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Vermilion is kept for NaN and inf.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000"]
@@ -146,8 +147,8 @@ def _dots(log: bool) -> Any:
     )
 
 
-def _distribution() -> Any:
-    y = alt.Y(**_q("low"), title=_text("y"), scale=alt.Scale(zero=False), axis=alt.Axis(format=".4~g"))
+def _histograms(y: Any) -> list[Any]:
+    """The layers that draw a histogram in each sample's column, and mark the samples that had NaN or inf."""
     colour = alt.Color(
         **_q("density"),
         scale=alt.Scale(scheme="blues", domain=[0, 1]),
@@ -160,7 +161,25 @@ def _distribution() -> Any:
         .encode(x=_samples_axis(), y=y, y2=alt.Y2(field=_n("high")["field"]), color=colour)
     )
     flagged = _rows(NONFINITE).mark_point(shape="triangle-down", size=60, opacity=1, filled=True, color=_ALARM)
-    return alt.layer(bins, flagged.encode(x=_samples_axis(), y=alt.value(4)), _key(NONFINITE, _ALARM, "▼", 0))
+    return [bins, flagged.encode(x=_samples_axis(), y=alt.value(4)), _key(NONFINITE, _ALARM, "▼", 0)]
+
+
+def _distribution() -> Any:
+    y = alt.Y(**_q("low"), title=_text("y"), scale=alt.Scale(zero=False), axis=alt.Axis(format=".4~g"))
+    return alt.layer(*_histograms(y))
+
+
+def _magnitudes() -> Any:
+    """A cell for each octave, under a line for each percentile."""
+    scale, axis = alt.Scale(type="log", nice=False), alt.Axis(format=".0e", tickCount=6, grid=False)
+    y: dict[str, Any] = {"title": _text("y"), "scale": scale, "axis": axis}
+    names = alt.Scale(domain=list(PERCENTILES), range=[COLOURS[5], COLOURS[1], COLOURS[3]])
+    colour = alt.Color(**_n("series"), scale=names, title=None, legend=alt.Legend(orient="bottom"))
+    drawn = _rows(PERCENTILE).encode(x=_samples_axis(), y=alt.Y(**_q("value"), **y), color=colour)
+    line = drawn.mark_line(strokeWidth=1.5).encode(detail=alt.Detail(**_n("line")))
+    tips = _tips("series", "step", numbers=("value",))
+    dots = drawn.mark_circle(size=14, opacity=1).encode(tooltip=tips, color=colour.legend(None))
+    return alt.layer(*_histograms(alt.Y(**_q("low"), **y)), line, dots).resolve_scale(color="independent")
 
 
 def _band() -> Any:
@@ -217,6 +236,7 @@ KINDS: dict[str, Callable[[], Any]] = {
     "dots": functools.partial(_dots, log=False),
     "log_dots": functools.partial(_dots, log=True),
     "distribution": _distribution,
+    "magnitudes": _magnitudes,
     "band": _band,
     "bars": _bars,
     "image": _image,

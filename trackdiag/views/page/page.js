@@ -66,34 +66,51 @@
     });
   }
 
-  // The layout of `numbers` and `density` is that of picker.py, and the rows are those of plots/distributions.py.
-  function showPicker(parent, picker) {
-    const bytes = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
-    const [numbers, density] = [new Float32Array(bytes(picker.numbers).buffer), bytes(picker.density)];
+  function unpacked(text) {
+    const packed = new Blob([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))]);
+    return new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
+  }
+
+  // The layout of the arrays is that of picker.py, and the rows are those of plots/distributions.py.
+  async function showPicker(parent, picker) {
     const select = Object.assign(add(parent, "select"), { ariaLabel: "Tensor" });
     for (const name of picker.tensors) add(select, "option", name);
     const row = add(parent, "div", undefined, "charts");
     const elements = picker.charts.map((chart) => addChart(row, chart));
     select.selectedIndex = picker.first;
+    const buffers = await Promise.all(picker.arrays.map(unpacked));
+    const [numbers, density, levels, octaves] = [Float32Array, Uint8Array, Float32Array, Uint8Array].map((Kind, i) => new Kind(buffers[i]));
     select.onchange = () => {
-      const rows = { distribution: [], band: [] };
+      const rows = { distribution: [], magnitudes: [], band: [] };
+      const gaps = picker.percentiles.map(() => 0);
       picker.steps.forEach((step, column) => {
         const cell = select.selectedIndex * picker.steps.length + column;
-        const [first, width, mean, std, nonfinite] = numbers.subarray(5 * cell, 5 * cell + 5);
+        const part = (array, size) => array.subarray(size * cell, size * (cell + 1));
+        const [first, width, mean, std, nonfinite] = part(numbers, 5);
         if (nonfinite > 0) for (const own of Object.values(rows)) own.push({ step, x: step, state: "NaN or inf" });
         if (Number.isFinite(std)) rows.band.push({ x: step, state: "finite", mean, low: mean - std, high: mean + std });
-        density.subarray(cell * picker.bins, (cell + 1) * picker.bins).forEach((count, bin) => {
+        part(density, picker.bins).forEach((count, bin) => {
           const low = first + bin * width;
           if (count) rows.distribution.push({ step, state: "finite", low, high: low + width, density: count / 255 });
         });
+        const [top, ...percentiles] = part(levels, 1 + picker.percentiles.length);
+        part(octaves, picker.octaves).forEach((count, octave) => {
+          const low = 2 ** (top - octave);
+          if (count) rows.magnitudes.push({ step, state: "finite", low, high: 2 * low, density: count / 255 });
+        });
+        percentiles.forEach((level, i) => {
+          if (!Number.isFinite(level)) gaps[i] += 1;
+          else rows.magnitudes.push({ step, state: "percentile", series: picker.percentiles[i], line: gaps[i], value: 2 ** level });
+        });
       });
+      if (!rows.magnitudes.some(({ state }) => state === "finite")) rows.magnitudes = [];
       return Promise.all(picker.charts.map(({ key, spec }, i) => {
         const text = `${spec.title.text} of ${picker.tensors[select.selectedIndex]}`;
         elements[i].hidden = !rows[key].length;
         return elements[i].hidden || draw(elements[i], { ...spec, title: { ...spec.title, text }, datasets: { wandb: rows[key] } });
       }));
     };
-    drawing.push(select.onchange());
+    await select.onchange();
   }
 
   function showFinding(finding) {
@@ -119,7 +136,7 @@
     add(nav, "a", section.title).href = "#" + element.id;
     add(element, "h2", section.title);
     if (section.charts) showCharts(element, section.charts);
-    if (section.picker) showPicker(element, section.picker);
+    if (section.picker) drawing.push(showPicker(element, section.picker));
     if (section.table) showTable(element, section.table);
   });
   Promise.all(drawing).then(() => (document.body.dataset.drawn = "true"));
