@@ -3,7 +3,9 @@
 import dataclasses
 import importlib
 import inspect
+import itertools
 import json
+import pkgutil
 import shutil
 
 import pytest
@@ -24,8 +26,9 @@ INTEGRATION = "trackdiag.integrations."
 
 
 def parameters(name, function):
-    for position, p in enumerate(inspect.signature(function).parameters.values()):
-        place = "keyword" if p.kind is p.KEYWORD_ONLY else position
+    positions = itertools.count()  # a new keyword-only argument moves no other, not even `**overrides`
+    for p in inspect.signature(function).parameters.values():
+        place = "keyword" if p.kind is p.KEYWORD_ONLY else next(positions)
         yield f"{name}({p.name}{'' if p.default is p.empty else f'={p.default!r}'}) at {place}"
 
 
@@ -57,10 +60,10 @@ def surface():
 
 
 def integrations_surface():
-    for file in (ROOT / "trackdiag/integrations").glob("*.py"):
-        if file.stem not in ("__init__", "watcher"):
-            callback = importlib.import_module(INTEGRATION + file.stem).TrackdiagCallback
-            yield (path := f"{INTEGRATION}{file.stem}.TrackdiagCallback")
+    for module in pkgutil.iter_modules([str(ROOT / "trackdiag/integrations")]):
+        if module.name != "watcher":
+            callback = importlib.import_module(INTEGRATION + module.name).TrackdiagCallback
+            yield (path := f"{INTEGRATION}{module.name}.TrackdiagCallback")
             yield from parameters(path, callback)
             yield from (f"{path}.{name}" for name in ("monitor", "options") if hasattr(callback(), name))
 

@@ -78,6 +78,24 @@ def saliency(
             raise InputError(f"{argument} must be a whole number of 1 or more, not {value!r}")
     batch = Batch(fn, inputs, fixed)
     job = _SaliencyPass(batch, method, padding_masks(batch, mask), action_mask, squashed, projections, seed)
+    scores = _scores(job, names, scaled, chunk_size)
+    if method == "summed" and job.outputs_sum_to_constant:
+        warn(
+            "method='summed' has no signal here: the outputs add up to a constant, as probabilities do. Use 'jacobian'"
+        )
+    elif scores.no_signal:
+        warn("saliency found no signal: every score is zero")
+    return scores
+
+
+def quiet_saliency(fn: Callable[..., Any], inputs: Any, method: str, names: Names) -> FeatureScores:
+    """`saliency` for a caller that runs at each sample, where a warning that all scores are zero would repeat."""
+    job = _SaliencyPass(Batch(fn, inputs), method, {}, action_mask=None, squashed=False, projections=64, seed=0)
+    return _scores(job, names, scaled=False, chunk_size=256)
+
+
+def _scores(job: _SaliencyPass, names: Names, scaled: bool, chunk_size: int) -> FeatureScores:
+    batch = job.batch
     with isolated(batch.fn), torch.enable_grad():
         try:
             sums = job.run(chunk_size)
@@ -92,20 +110,13 @@ def saliency(
     values, spread = (np.concatenate(column) for column in zip(*parts, strict=True))
     if not np.isfinite(values).all():
         raise InputError("the gradient of the output holds NaN or inf")
-    scores = FeatureScores(
+    return FeatureScores(
         tuple(batch.feature_names(names, shapes)),
         values,
         shape=next(iter(shapes.values())) if len(shapes) == 1 else None,
         spread=spread if job.projected else None,
-        measure=f"{method} saliency, {'times the variance' if scaled else 'raw'}",
+        measure=f"{job.method} saliency, {'times the variance' if scaled else 'raw'}",
     )
-    if method == "summed" and job.outputs_sum_to_constant:
-        warn(
-            "method='summed' has no signal here: the outputs add up to a constant, as probabilities do. Use 'jacobian'"
-        )
-    elif scores.no_signal:
-        warn("saliency found no signal: every score is zero")
-    return scores
 
 
 @dataclass

@@ -51,7 +51,7 @@ class Watcher:
         The watch goes on from `entry`. Without one, it only numbers its steps from `counts`, one for each optimizer.
         """
         self._end()
-        options = {**found, **({"scaler": scaler} if isinstance(scaler, GradScaler) else {}), **self.options}
+        options = {**found, **({"scaler": scaler} if isinstance(scaler, GradScaler) else {}), **self._watch_options()}
         # The entry is rank 0's. Another rank that tried its folder's lock could make rank 0 fail to take it.
         is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
         if entry is not None and options.get("dir") is None and is_first_rank:
@@ -62,6 +62,10 @@ class Watcher:
         elif any(counts):
             self.monitor.load_state_dict({**self.monitor.state_dict(), "step": max(counts), "counts": list(counts)})
         self._logged_step = self.monitor.step
+
+    def _watch_options(self) -> dict[str, Any]:
+        """The user's options as `watch` gets them. A callback may carry out some of them in its own way."""
+        return self.options
 
     def _entry_in(self, entries: Mapping[str, Entry], trainer_step: int) -> Entry | None:
         return trainer_entries.entry_for(self._label, entries, trainer_step) if trainer_step else None

@@ -1,20 +1,25 @@
-"""`model.learn(..., callback=TrackdiagCallback())` for Stable-Baselines3."""
+"""The callback, which watches the policy during `learn` and logs the algorithm's scalars."""
 
 from __future__ import annotations
 
 import numbers
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
 
-from trackdiag.core.notices import require
+from trackdiag.capture.clock.cadence import is_due
+from trackdiag.core.notices import InputError, Notices, warn
 from trackdiag.core.records import TRANSITIONS
+from trackdiag.integrations.sb3.names import checked_names
+from trackdiag.integrations.sb3.q_values import POLICIES_WITH_Q, q_statistics
+from trackdiag.integrations.sb3.saliency import KNOWN_POLICIES, NAME, ObservationSaliency
 from trackdiag.integrations.watcher import Watcher
+from trackdiag.measurements.probes import checked_probes
+from trackdiag.monitoring.options import WatchOptions
 from trackdiag.store.trainer_entries import Entry
-
-require("stable_baselines3", "sb3")
-from stable_baselines3.common.callbacks import BaseCallback  # noqa: E402
 
 _POLICY_KEYS = {
     "train/approx_kl": "policy/approx_kl",
@@ -31,10 +36,13 @@ class TrackdiagCallback(Watcher, BaseCallback):
     """Watches a Stable-Baselines3 policy, and logs the algorithm's training scalars after each round of updates.
 
     Unless you set `exclude`, it leaves out the target networks, which no optimizer steps. Repeated calls of `learn`
-    on one agent go on with one record.
+    on one agent go on with one record. For SAC, TD3 and DQN it also logs statistics of the Q-values. With
+    `saliency=True` it scores the agent's own recent observations, as `report.attributions["saliency"]`.
 
     Args:
         options: A `trackdiag.WatchOptions`, or None for the defaults.
+        names: For `saliency=True`, a name for each entry of the observation. For `Dict` observations, a dict of such
+            lists by key.
         **overrides: Keyword arguments of `trackdiag.watch`. They override `options`.
 
     Attributes:
@@ -45,6 +53,18 @@ class TrackdiagCallback(Watcher, BaseCallback):
 
             PPO("MlpPolicy", "CartPole-v1").learn(10_000, callback=TrackdiagCallback(every=20))
     """
+
+    def __init__(
+        self,
+        options: WatchOptions | None = None,
+        *,
+        names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        **overrides: Any,
+    ) -> None:
+        super().__init__(options, **overrides)
+        self._names = checked_names(names)
+        if names is not None and not self.options.get("saliency"):
+            raise InputError("names labels the observations' saliency, so it needs saliency=True")
 
     def _on_training_start(self) -> None:
         policy, steps = self.model.policy, self.model.num_timesteps
@@ -60,9 +80,29 @@ class TrackdiagCallback(Watcher, BaseCallback):
         # Target networks follow by averaging, and no optimizer steps them.
         targets = [name for name, _ in policy.named_children() if name.endswith("_target")]
         self._begin(policy, entry=entry, exclude=targets or None)
+        self._notices = Notices(self.options.get("strict", False))
         _running[self._key] = self
 
+    def _watch_options(self) -> dict[str, Any]:
+        """`watch` scores the inputs of the model's `forward`, which no algorithm's update calls. A probe stands in."""
+        if not self.options.get("saliency"):
+            return self.options
+        if not isinstance(self.model.policy, KNOWN_POLICIES):
+            if self._names is not None:
+                raise InputError(
+                    f"names works with the policies of PPO, A2C, SAC, TD3 and DQN, but this is a "
+                    f"{type(self.model.policy).__name__}. Call trackdiag.saliency from a probe instead"
+                )
+            return self.options
+        probes = checked_probes(self.options.get("probes", ()))
+        if any(probe.name == NAME for probe in probes):
+            warn(f"your probe named {NAME!r} is recorded in place of saliency=True. Rename it to get both")
+        else:
+            probes.append(ObservationSaliency(self.model, self._names))
+        return {**self.options, "saliency": False, "probes": probes}
+
     def _on_rollout_start(self) -> None:
+        earlier_step = self._logged_step
         if not self._stepped():
             return
         recorded: dict[str, Any] = self.logger.name_to_value
@@ -75,7 +115,17 @@ class TrackdiagCallback(Watcher, BaseCallback):
             values["policy/entropy"] = -values.pop("train/entropy_loss")
         if self.model.ep_info_buffer:
             values["episode/return"] = float(np.mean([episode["r"] for episode in self.model.ep_info_buffer]))
-        self._log({**values, TRANSITIONS: self._transitions})
+        self._log({**values, **self._q_values(earlier_step), TRANSITIONS: self._transitions})
+
+    def _q_values(self, earlier_step: int) -> Mapping[str, Any]:
+        """The Q-values' statistics, if one of the steps since `earlier_step` was on the watch's cadence."""
+        every, steps = self.options.get("every", WatchOptions.every), range(earlier_step + 1, self._logged_step + 1)
+        if isinstance(self.model.policy, POLICIES_WITH_Q) and any(is_due(step, every) for step in steps):
+            try:
+                return q_statistics(self.model)
+            except Exception as error:
+                self._notices.fault("measuring the Q-values", error)
+        return {}
 
     def _on_step(self) -> bool:
         self._transitions = self._counted_before + self.model.num_timesteps
