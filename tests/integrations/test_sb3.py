@@ -17,6 +17,7 @@ from torch import distributions as D
 from torch import nn
 
 import trackdiag
+from tests.support.offline import finished
 from trackdiag.views.panels import draw, panels_of
 from trackdiag.views.sources import RunSource
 
@@ -254,7 +255,14 @@ def test_q_values_are_taken_on_the_cadence_alone_and_drawn_against_transitions()
     series = trackdiag.load("record").series("policy/q_mean")
     assert series.steps.tolist() == [1, 2, 4, 8, 10, 20] and len(passes) == 21 + 6
     chart = charts()["policy/q_mean"]
-    assert chart.texts["x"] == "transitions" and [row["x"] for row in chart.rows] == [6, 8, 12, 20, 24, 44]
+    assert chart.strings["x"] == "transitions" and [row["x"] for row in chart.rows] == [6, 8, 12, 20, 24, 44]
+
+
+def test_wandb_gets_the_q_values_and_the_saliency(run):
+    agent_of("SAC").learn(2 * STEPS, callback(saliency=True, commit=True, strict=True))
+    logged = finished(run)
+    assert list(logged.series("policy/q_mean")) == [1, 2]
+    assert any(key.startswith("relevance_hist/saliency") for row in logged.rows for key in row)
 
 
 def test_a_round_of_many_updates_gets_q_values_if_it_holds_a_sample():
@@ -337,8 +345,8 @@ def test_names_that_fit_no_agent_are_refused_at_the_call(arguments, error, words
 @pytest.mark.parametrize(
     ("space", "names", "words"),
     [
-        (VECTOR, NAMES[:2], "has 2 entries.* needs 3"),
-        (VECTOR, [], "has 0 entries"),
+        (VECTOR, NAMES[:2], "has length 2.* needs 3"),
+        (VECTOR, [], "has length 0"),
         (VECTOR, {"at": NAMES}, "Pass a list"),
         (spaces.Dict(at=VECTOR), NAMES, "must be a dict"),
         (spaces.Dict(at=VECTOR), {"ta": NAMES}, "keys are 'at'"),
@@ -362,6 +370,13 @@ def test_a_probe_of_the_users_may_be_named_saliency(built_in):
         agent_of("A2C").learn(STEPS, callback(saliency=built_in, probes=[saliency]))
     assert trackdiag.load("record").reports[-1].attributions["saliency"].names == tuple(NAMES)
     assert sum("Rename it" in str(warning.message) for warning in said) == built_in
+
+
+def test_names_are_refused_for_an_unknown_kind_of_policy():
+    agent = agent_of("A2C")
+    agent.policy.__class__ = type("Foreign", (nn.Module,), {})
+    with pytest.raises(trackdiag.InputError, match="this is a Foreign"):
+        agent.learn(STEPS, callback(saliency=True, names=NAMES))
 
 
 def test_a_saturated_actor_scores_zero_without_a_warning(capsys):

@@ -52,7 +52,8 @@ def _names_of(space: spaces.Space[Any], given: list[str] | None, stem: str, what
     # As in `trackdiag.saliency`, names for the last dimension alone ask for the mean over the others.
     if given is not None and len(given) not in (size, *shape[-1:]):
         last = f", or {shape[-1]} for its last dimension" if len(shape) > 1 else ""
-        raise InputError(f"names has {len(given)} entries, but {what} is a {space} and needs {size}{last}")
+        kind = f"{type(space).__name__} of shape {shape}"
+        raise InputError(f"names has length {len(given)}, but {what} is a {kind} and needs {size}{last}")
     names = given or list(element_names(stem, shape))
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):  # the network gets a column for each value
         counts = [space.n] if isinstance(space, spaces.Discrete) else space.nvec.flat
