@@ -3,14 +3,15 @@
 import re
 
 from trackdiag.core.keys import SECTIONS
-from trackdiag.store.metrics import stored_metrics
+from trackdiag.measurements.catalog import BUILT_IN
 
 
 def entries():
     """(section, key as a regex, whether it is always logged) for each declared key and each built-in metric."""
     for section, keys in SECTIONS.items():
         yield from ((section, re.sub(r"<\w+>", ".+", re.escape(key.pattern)), key.always) for key in keys)
-    yield from (("Measurements", f"{name}/.+", False) for name in stored_metrics({}))
+    for metric in (metric for kind in BUILT_IN.values() for metric in kind.metrics):
+        yield "Measurements", metric.name if metric.is_global else f"{metric.name}/.+", False
 
 
 def assert_documented(run, sections):

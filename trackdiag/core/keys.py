@@ -163,6 +163,7 @@ _SUPERVISED_TASKS = (
     Key("train/loss", "The loss of the step's batch. Under `torchrun`, it is the loss of rank 0's share."),
     Key("val/loss", "The loss on the validation set, every `evaluate_every` steps and at checkpoints."),
     Key("val/accuracy", "The accuracy on the validation set, at the same steps. It needs class labels as targets."),
+    Key("task/accuracy", "The accuracy on the present set of random labels.", only="in `plasticity`"),
     Key("train/shuffled_loss", "The loss of a second model, trained on shuffled targets.", only="in `world_model`"),
     Key("val/shuffled_loss", "The validation loss of that second model.", only="in `world_model`"),
 )
@@ -191,6 +192,25 @@ _POLICIES = (
         only="with a critic",
     ),
     Key("policy/approx_kl", "That library's sampled estimate of the KL divergence.", only="from Stable-Baselines3"),
+    Key(
+        "policy/q_mean",
+        "The mean of Q(s, a) over recent pairs in the replay buffer. With several critics, Q is the lowest of their "
+        "values.",
+        only="for SAC, TD3 and DQN",
+    ),
+    Key("policy/q_std", "The standard deviation of those Q-values.", only="for SAC, TD3 and DQN"),
+    Key("policy/q_min", "The lowest of those Q-values.", only="for SAC, TD3 and DQN"),
+    Key("policy/q_max", "The highest of those Q-values.", only="for SAC, TD3 and DQN"),
+    Key(
+        "policy/critic_gap",
+        "The mean difference between the highest and the lowest critic.",
+        only="with several critics",
+    ),
+    Key(
+        "policy/action_gap",
+        "The mean difference between the Q-values of the best and the second best action.",
+        only="for DQN",
+    ),
     Key("episode/return", "The mean return of the last 100 episodes.", only="once an episode has ended"),
     Key("episode/length", "The mean length of the last 100 episodes.", only="once an episode has ended"),
     Key("episode/random_length", "How long a uniformly random policy survives.", only="in `dodge`"),

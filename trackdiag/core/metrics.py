@@ -12,6 +12,7 @@ from trackdiag.core.notices import InputError
 
 Pool = Literal["mean", "max", "min", "sum"]
 Scale = Literal["auto", "linear", "log"]
+ChartKind = Literal["heatmap", "lines", "none"]
 POOLS: tuple[str, ...] = get_args(Pool)
 GLOBAL = "global/"
 
@@ -32,6 +33,9 @@ class Metric:
         bounds: The lowest and the highest value of the colour scale. By default it spans the values.
         title: The chart's title. By default it is the name.
         unit: The label of the colour scale.
+        chart: "heatmap" draws a row for each module or parameter. "lines" draws a curve for each, if there are few.
+            "none" draws nothing. A `global/` metric is always one curve.
+        section: The heading under which the page shows the chart.
 
     Example:
         >>> Metric("sparsity", "The share of a module's outputs that are zero.", bounds=(0, 1)).pool
@@ -46,16 +50,18 @@ class Metric:
     bounds: tuple[float, float] | None = None
     title: str = ""
     unit: str = ""
+    chart: ChartKind = "heatmap"
+    section: str = "Measurements"
 
     def __post_init__(self) -> None:
-        for field in ("name", "doc", "title", "unit"):
+        for field in ("name", "doc", "title", "unit", "section"):
             if not isinstance(getattr(self, field), str):
                 raise TypeError(f"a metric's {field} must be a string, not {getattr(self, field)!r}")
         if not re.fullmatch(r"[A-Za-z]\w{0,63}", self.name.removeprefix(GLOBAL), re.ASCII):
             raise InputError(
                 f"a metric's name must be a letter and then up to 63 letters, digits or underscores, not {self.name!r}"
             )
-        for field, choices in (("pool", POOLS), ("scale", get_args(Scale))):
+        for field, choices in (("pool", POOLS), ("scale", get_args(Scale)), ("chart", get_args(ChartKind))):
             if getattr(self, field) not in choices:
                 raise InputError(
                     f"the {field} of {self.name} must be one of {', '.join(choices)}, not {getattr(self, field)!r}"

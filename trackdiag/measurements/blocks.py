@@ -29,6 +29,7 @@ class Blocks(Measurement):
             scale="log",
             title="What each block adds",
             unit="|out - in| / |in|",
+            section="Norms and blocks",
         ),
         Metric(
             "outlier_ratio",
@@ -37,6 +38,7 @@ class Blocks(Measurement):
             scale="log",
             title="Outlier channels",
             unit="largest / median RMS",
+            section="Norms and blocks",
         ),
     )
     totals: Mapping[str, TotalPool] = {"added": "sum", "given": "sum", "channels": "sum"}

@@ -46,6 +46,7 @@ class Experts(Measurement):
             scale="linear",
             title="Load of each expert",
             unit="share of tokens",
+            section="Experts",
         ),
         Metric(
             "expert_imbalance",
@@ -53,6 +54,8 @@ class Experts(Measurement):
             scale="linear",
             title="Imbalance between experts",
             unit="busiest / even load",
+            chart="lines",
+            section="Experts",
         ),
         Metric(
             "router_entropy",
@@ -60,6 +63,8 @@ class Experts(Measurement):
             scale="linear",
             title="Router entropy",
             unit="nats",
+            chart="lines",
+            section="Experts",
         ),
     )
     totals: Mapping[str, TotalPool] = {"tokens": "sum"}

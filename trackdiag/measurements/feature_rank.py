@@ -37,6 +37,8 @@ class FeatureRank(Measurement):
             scale="linear",
             title="Feature rank",
             unit="singular values",
+            chart="lines",
+            section="Plasticity",
         ),
         Metric(
             "feature_rank_limit",
@@ -44,6 +46,8 @@ class FeatureRank(Measurement):
             scale="linear",
             title="Highest possible feature rank",
             unit="singular values",
+            chart="none",
+            section="Plasticity",
         ),
     )
     totals: Mapping[str, TotalPool] = {"features": "rows"}

@@ -30,11 +30,13 @@ class Logits(Measurement):
             "global/log_z",
             "The mean logsumexp of the logits that go into a cross-entropy. A steady drift can end in divergence.",
             title="log Z of the logits",
+            section="Logits",
         ),
         Metric(
             "global/logit_mean",
             "The mean of those logits. It follows log Z when all logits drift, but not when the model grows confident.",
             title="Mean logit",
+            section="Logits",
         ),
     )
     losses = ("cross_entropy", "log_softmax", "nll_loss")

@@ -27,6 +27,7 @@ class Lora(Measurement):
             scale="log",
             title="Size of each LoRA adapter",
             unit="|scaling BA| / |W|",
+            section="Parameters",
         ),
     )
     if_empty = ""

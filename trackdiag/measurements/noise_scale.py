@@ -49,6 +49,7 @@ class NoiseScale(Measurement):
             scale="log",
             title="Gradient noise scale",
             unit="examples",
+            section="Optimizer",
         ),
     )
     totals: Mapping[str, TotalPool] = {

@@ -30,6 +30,7 @@ class Norms(Measurement):
             scale="log",
             title="What each norm divides by",
             unit="sqrt(v + eps)",
+            section="Norms and blocks",
         ),
         Metric(
             "norm_eps_share",
@@ -37,6 +38,7 @@ class Norms(Measurement):
             bounds=(0, 1),
             title="Share of eps in each norm",
             unit="eps / (v + eps)",
+            section="Norms and blocks",
         ),
         Metric(
             "batch_norm_gap",
@@ -45,6 +47,7 @@ class Norms(Measurement):
             scale="log",
             title="BatchNorm: batch against running mean",
             unit="running stds",
+            section="Norms and blocks",
         ),
     )
     if_empty = ""

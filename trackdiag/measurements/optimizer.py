@@ -36,6 +36,7 @@ class Optimizer(Measurement):
             bounds=(0, 1),
             title="Elements under Adam's eps",
             unit="share of elements",
+            section="Optimizer",
         ),
         Metric(
             "adam_rms",
@@ -45,13 +46,22 @@ class Optimizer(Measurement):
             bounds=(0, 3),
             title="Gradient over Adam's second moment",
             unit="RMS",
+            section="Optimizer",
         ),
-        Metric("group_lr", "The learning rate of each parameter group.", title="Learning rate by group"),
+        Metric(
+            "group_lr",
+            "The learning rate of each parameter group.",
+            title="Learning rate by group",
+            chart="lines",
+            section="Optimizer",
+        ),
         Metric(
             "group_grad_norm",
             "The norm of each parameter group's gradient, before clipping.",
             scale="log",
             title="Gradient norm by group",
+            chart="lines",
+            section="Optimizer",
         ),
     )
     totals: Mapping[str, TotalPool] = {"elements": "sum", "under_eps": "sum", "squares": "sum"}

@@ -45,6 +45,7 @@ class Plasticity(Measurement):
             scale="log",
             title="Angular update",
             unit="radians",
+            section="Plasticity",
         ),
         Metric(
             "drift",
@@ -53,11 +54,13 @@ class Plasticity(Measurement):
             scale="log",
             title="Drift from the first weights",
             unit="|W - W0| / |W0|",
+            section="Plasticity",
         ),
         Metric(
             "global/param_norm",
             "The L2 norm of all trainable parameters, before the step. `include` and `exclude` do not narrow it.",
             title="Norm of the parameters",
+            section="Plasticity",
         ),
     )
     totals: Mapping[str, TotalPool] = {"squares": "sum", "moved": "sum", "products": "sum"}

@@ -35,6 +35,7 @@ class Precision(Measurement):
             bounds=(0, 1),
             title="Gradients lost in float16",
             unit="share of values",
+            section="Gradients",
         ),
     )
     totals: Mapping[str, TotalPool] = {"size": "sum", "nonzero": "sum", "lost": "sum", "smallest": "sum"}

@@ -32,6 +32,7 @@ class Spectra(Measurement):
             scale="log",
             title="Spectral norm",
             unit="largest singular value",
+            section="Parameters",
         ),
         Metric(
             "stable_rank",
@@ -39,6 +40,7 @@ class Spectra(Measurement):
             scale="log",
             title="Stable rank",
             unit="|W|^2 / largest^2",
+            section="Parameters",
         ),
     )
     totals: Mapping[str, TotalPool] = {"squares": "max", "diagonal": "max", "beside": "max"}

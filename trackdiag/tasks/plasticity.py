@@ -50,7 +50,9 @@ class RedrawnLabels(Task):
         if redraw_every < 1:
             raise InputError(f"task.redraw_every must be 1 or more, not {redraw_every}")
         self.model, self._redraw_every = model, redraw_every
-        self._images = ((images - images.mean()) / images.std())[:examples].flatten(1)
+        # What all images have in common would kill units whatever the norm, and so hide the effect.
+        centred = images[:examples].flatten(1) - images.flatten(1).mean(0)
+        self._images = centred / centred.std()
         self._projected = [m for m in model.modules() if isinstance(m, nn.Linear)][:-1] if project else []
         self._first_norms = [float(layer.weight.detach().norm()) for layer in self._projected]
         self._draw = -1

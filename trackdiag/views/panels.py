@@ -6,7 +6,7 @@ because it gets a panel from its declaration.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,15 @@ from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import TRANSITIONS, loss_key
 from trackdiag.views.charts import Chart
-from trackdiag.views.plots import Plot, attributions, distributions, heatmaps, lines
+from trackdiag.views.plots import Plot, attributions, distributions, heatmaps, lines, metric_curves
 from trackdiag.views.plots.scales import colour_scale
 from trackdiag.views.sources import RunSource, SweepSource
 
 # The order of the sections on the page and in the workspace. A section that is not listed here follows them.
-SECTIONS = ("Overview", "Gradients", "Parameters", "Activations", "Measurements", "Attribution", "Policy")
+SECTIONS = (
+    *("Overview", "Gradients", "Parameters", "Activations", "Measurements", "Norms and blocks", "Plasticity"),
+    *("Optimizer", "Logits", "Experts", "Attribution", "Policy"),
+)
 SWEEP_SECTION = "Sweep comparison"
 MOST_CURVES = 24  # of the policy's keys, and as many of the others
 MOST_SWEEP_CURVES = 4
@@ -148,15 +151,21 @@ def curve_panel(key: str, x: str = _STEP) -> Panel:
 
 
 def metric_panel(metric: Metric) -> Panel:
-    """The heatmap of a metric. Its values may change the kind, which here follows from the declaration alone."""
+    """The chart of a metric. Its values may change the kind, which here follows from the declaration alone."""
+    texts, is_curves = {"title": metric.title or metric.name, "value": metric.unit or "value"}, _is_curves(metric)
     return Panel(
         key=metric.name,
-        section="Measurements",
+        section=metric.section,
         doc=metric.doc,
-        kind=colour_scale(metric).kind,
-        texts={"title": metric.title or metric.name, "y": _DEPTH, "value": metric.unit or "value"},
-        plot=partial(heatmaps.metric_heatmap, metric),
+        kind="curves" if is_curves else colour_scale(metric).kind,
+        texts=texts | ({"x": "", "y": ""} if is_curves else {"y": _DEPTH}),
+        plot=partial(metric_curves.of_a_run if is_curves else heatmaps.metric_heatmap, metric),
+        in_wandb=not is_curves,  # W&B draws scalars as curves itself
     )
+
+
+def _is_curves(metric: Metric) -> bool:
+    return metric.is_global or metric.chart == "lines"
 
 
 def attribution_panels(name: str) -> list[Panel]:
@@ -202,6 +211,11 @@ def sweep_curve_panel(key: str) -> Panel:
 def sweep_metric_panel(metric: Metric) -> Panel:
     """One metric in every run of a sweep. Its values choose the kind, and the rest of the title."""
     title, unit = metric.title or metric.name, metric.unit or metric.name
+    if _is_curves(metric):
+        texts, plot = {"title": title, "x": _STEP, "y": unit}, partial(metric_curves.of_a_sweep, metric)
+        return Panel(
+            key=f"sweep_{metric.name}", section=SWEEP_SECTION, doc=metric.doc, kind="curves", texts=texts, plot=plot
+        )
     return Panel(
         key=f"sweep_{metric.name}_last",
         section=SWEEP_SECTION,
@@ -236,7 +250,8 @@ def run_panels(metrics: Iterable[Metric], attributed: Iterable[str], curves: Ite
     before, after = [*PANELS, *curves], [panel for name in attributed for panel in attribution_panels(name)]
     taken = {panel.key for panel in (*before, *after)}
     # A metric may share its name with another chart, such as the curve of "loss". No metric's name has a hyphen.
-    measured = [replace(p, key=p.key + _BY_LAYER) if p.key in taken else p for p in map(metric_panel, metrics)]
+    own = [metric_panel(metric) for metric in metrics if metric.chart != "none"]
+    measured = [replace(panel, key=panel.key + _BY_LAYER) if panel.key in taken else panel for panel in own]
     return [*before, *measured, *after]
 
 
@@ -250,12 +265,19 @@ def panels_of(run: RunSource) -> list[Panel]:
     general += [key for key in MODEL_CURVES if run.has_scalar(key)]
     x = TRANSITIONS if TRANSITIONS in logged else _STEP
     # A rule may name any scalar as its chart, including one that would otherwise get no curve.
-    named = (name for finding in run.record.findings for name in run.rule_charts.get(finding.rule, ()))
-    evidence = filter(run.has_scalar, dict.fromkeys(named))
+    named = [name for finding in run.record.findings for name in run.rule_charts.get(finding.rule, ())]
+    evidence = (name for name in dict.fromkeys(named) if run.has_scalar(name) and name not in run.record.metrics)
     curves = [curve_panel(key, x) for key in dict.fromkeys([*general, *policy[:MOST_CURVES], *evidence])]
     if general:  # the first curve, usually the loss, goes to W&B too, because ours marks the checkpoints
         curves[0] = replace(curves[0], in_wandb=True)
-    return run_panels(run.record.metrics.values(), run.attribution_steps, curves)
+    found = run_panels(run.record.metrics.values(), run.attribution_steps, curves)
+    superseded = _superseded(run.record.metrics) - set(named)
+    return [replace(panel, on_page=False) if panel.key in superseded else panel for panel in found]
+
+
+def _superseded(metrics: Collection[str]) -> set[str]:
+    """The plain similarities make a healthy language model look collapsed, so the scaled ones take their place."""
+    return {name for name in ("token_similarity", "sample_similarity") if f"scaled_{name}" in metrics}
 
 
 def keys_meant_by(names: Iterable[str], run: RunSource) -> list[str]:
@@ -283,4 +305,5 @@ def sweep_charts(comparison: Comparison) -> list[Chart]:
     sweep = SweepSource(comparison)
     keys = dict.fromkeys(filter(None, (comparison.metric, *(loss_key(run.logged) for run in comparison.runs))))
     curves = map(sweep_curve_panel, list(keys)[:MOST_SWEEP_CURVES])
-    return draw([*curves, *SWEEP_PANELS, *map(sweep_metric_panel, sweep.metrics)], sweep)
+    drawn = (metric for metric in sweep.metrics if metric.chart != "none")
+    return draw([*curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)], sweep)

@@ -14,7 +14,7 @@ from trackdiag.core.records import Finding, Series, evaluation_key
 from trackdiag.diagnosis.recent_history import RecentHistory
 from trackdiag.diagnosis.rules import mistakes
 from trackdiag.diagnosis.rules.base import BuiltInRule, threshold
-from trackdiag.diagnosis.rules.progress import baseline, chance, is_at_chance, trend
+from trackdiag.diagnosis.rules.progress import baseline, chance, is_at_chance, restarts_regularly, trend
 from trackdiag.diagnosis.rules.updates import largest_ratio, the_rate
 
 _BRISK = 0.05  # an update ratio at which the weights turn over in about twenty steps
@@ -126,7 +126,7 @@ class NotLearning(BuiltInRule):
     fires_when = (
         "From step {after}, and after any warm-up, a loss with fixed targets has stopped falling within 5% of that "
         "of guessing, or of the targets' variance. Or it keeps rising, or has given back a third of its fall under "
-        "large steps."
+        "large steps, and not in jumps at even intervals."
     )
     rationale = "The losses of policies, value functions and GANs need not fall, and are left alone."
     caveat = "The task has a long plateau before the model finds anything, as parity does."
@@ -146,7 +146,7 @@ class NotLearning(BuiltInRule):
         given_back = (
             course.recent - best > max((course.first - best) / 3, 6 * course.error) and best < 0.8 * course.first
         )
-        if given_back and ratio > _BRISK and not course.is_falling:
+        if given_back and ratio > _BRISK and not (course.is_falling or restarts_regularly(history)):
             message, advice = (
                 f"The loss fell to {best:.3g}, and has gone back up to {course.recent:.3g}. {too_high}",
                 slower,

@@ -33,6 +33,17 @@ def has_moving_targets(history: RecentHistory) -> bool:
     return is_an_agent or bool(history.facts(MOVING_TARGETS))
 
 
+def restarts_regularly(history: RecentHistory) -> bool:
+    """Whether the loss jumps at even intervals, as it does when the task is changed on a schedule."""
+    loss = history.loss
+    if loss is None or len(loss.values) < _LEAST_VALUES:
+        return False
+    is_a_jump = np.diff(loss.values) > 0.25 * abs(loss.values[0])
+    is_a_jump &= np.diff(loss.steps) <= np.median(np.diff(loss.steps))  # not across the values that are not kept
+    gaps = np.diff([loss.steps[0], *loss.steps[1:][is_a_jump]])
+    return len(gaps) > 1 and gaps[-1] >= _LEAST_VALUES and gaps[-1] in gaps[:-1]
+
+
 def trend(history: RecentHistory) -> Trend | None:
     """None where the loss says nothing of progress."""
     loss = history.loss

@@ -12,7 +12,7 @@ from trackdiag.views import panels, specs
 
 SWEPT = ("norm.placement", "norm.kind", "norm.affine", "norm.encoder", "optimizer.lr")
 _ATTRIBUTIONS = ("saliency", "importance")
-_POLICY = ("entropy", "kl", "batch_scales_std", "loss_total", "clip_fraction", "explained_variance")
+_POLICY = ("entropy", "kl", "batch_scales_std", "loss_total", "clip_fraction", "explained_variance", "q_mean")
 
 
 def build_workspace(path: str, metric: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trackdiag.core.metrics import Metric, values_of
+from trackdiag.core.metrics import Metric, place_of, values_of
 from trackdiag.core.records import TRANSITIONS
 from trackdiag.views import tables
 from trackdiag.views.blocks import grouped, outermost
@@ -55,9 +55,21 @@ def metric_heatmap(metric: Metric, run: RunSource) -> Plot:
     """A metric's values through training, on the scale that fits what is drawn."""
     columns: Columns = {step: values_of(metric.name, report.scalars) for step, report in run.reports.items()}
     names = tables.in_forward_order(_names(columns), run.latest)
+    columns, chosen = _one_router(columns) if metric.name == "expert_load" else (columns, "")
     columns, labels, note = _grouped(columns, names, _way_to_combine(metric, _values(columns)))
     plot = _plot(columns, labels, note, colour_scale(metric, _values(columns)), name_log_scale=True)
+    plot = dataclasses.replace(plot, notes={**plot.notes, "title": plot.notes["title"] + chosen})
     return against_transitions(plot, run)
+
+
+def _one_router(columns: Columns) -> tuple[Columns, str]:
+    """The mean load of a group of experts is always the even one, so too many are cut to those of one router."""
+    if len(_names(columns)) <= MOST_ROWS:
+        return columns, ""
+    last = [column for column in columns.values() if column][-1]
+    router = place_of(max(last, key=last.__getitem__))
+    own = {step: {n: x for n, x in column.items() if place_of(n) == router} for step, column in columns.items()}
+    return own, ", in the least even router"
 
 
 def against_transitions(plot: Plot, run: RunSource) -> Plot:
