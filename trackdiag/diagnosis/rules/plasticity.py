@@ -33,8 +33,9 @@ class PlasticityLoss(BuiltInRule):
     explains = ("dead_units", "saturated_units", "update_too_large", *STALLED)
     charts = ("angular_update", "dormant_units", "feature_rank", "loss")
     fires_when = (
-        "For the last quarter of the run, and 150 steps at least, the loss has stayed {relapse:.0%} of its first fall "
-        "above its lowest value. One cause must hold too, in the last three samples. Either {dormant:.0%} of a layer's "
+        "For the last tenth of the run, and 150 steps at least, the loss has stayed {relapse:.0%} of its first fall "
+        "above its lowest value, and more than its noise. "
+        "One cause must hold too, in the last three samples. Either {dormant:.0%} of a layer's "
         "units have gone dormant, or the feature rank has fallen {fall:g}-fold, or in a model with norms the weights "
         "have doubled and their angular update has fallen {fall:g}-fold at the same learning rate. With no loss that "
         "should fall, as for an agent, the cause alone gives an `info` from step 1,000."
@@ -42,7 +43,7 @@ class PlasticityLoss(BuiltInRule):
     rationale = "All three also happen as a healthy run converges, so it takes a loss that no longer gets as low."
     caveat = "The later data is harder, and the weights have grown for another reason."
 
-    relapse: float = threshold(0.25, "The share of the loss's fall that must have been lost again.")
+    relapse: float = threshold(0.1, "The share of the loss's fall that must have been lost again.")
     dormant: float = threshold(0.5, "The share of a layer's units that must be dormant.")
     fall: float = threshold(3.0, "The factor by which the feature rank or the angular update must have fallen.")
 
@@ -80,11 +81,13 @@ class PlasticityLoss(BuiltInRule):
         loss = history.loss
         if loss is None or history.is_policy or not np.isfinite(loss.values).all():
             return None
-        recent = loss.values[loss.steps > history.step - max(_LEAST_WINDOW, history.step // 4)]
+        recent = loss.values[loss.steps > history.step - max(_LEAST_WINDOW, history.step // 10)]
         first, lowest = float(loss.values[0]), history.logged.lowest(str(loss_key(history.logged)))
         if len(recent) < 3 or not 0 <= lowest < 0.5 * first or has_moving_targets(history):
             return None
-        return (lowest, float(recent.min())) if recent.min() - lowest > self.relapse * (first - lowest) else None
+        # The lowest of many noisy losses is under the lowest of a few, even if nothing has changed.
+        margin = max(self.relapse * (first - lowest), 4 * float(np.median(np.abs(np.diff(recent)))))
+        return (lowest, float(recent.min())) if recent.min() - lowest > margin else None
 
     def _died(self, early: Sequence[Report], late: Sequence[Report]) -> _Cause | None:
         then, now = _by_layer(early[:3], "dormant_units", np.max), _by_layer(late, "dormant_units", np.min)
