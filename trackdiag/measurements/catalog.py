@@ -27,6 +27,7 @@ from trackdiag.measurements.lora import Lora
 from trackdiag.measurements.noise_scale import NoiseScale
 from trackdiag.measurements.norms import Norms
 from trackdiag.measurements.optimizer import Optimizer
+from trackdiag.measurements.param_norm import ParamNorm
 from trackdiag.measurements.plasticity import Plasticity
 from trackdiag.measurements.precision import Precision
 from trackdiag.measurements.saturation import Saturation
@@ -42,6 +43,7 @@ _LISTED: dict[type[Measurement], Callable[[], Measurement] | None] = {
     Norms: Norms,
     Blocks: Blocks,
     Plasticity: partial(Plasticity, exact=False),
+    ParamNorm: ParamNorm,
     FeatureRank: FeatureRank,
     Optimizer: partial(Optimizer, exact=False),
     NoiseScale: None,
@@ -54,7 +56,11 @@ _LISTED: dict[type[Measurement], Callable[[], Measurement] | None] = {
 BUILT_IN: dict[str, type[Measurement]] = {kind().name: kind for kind in _LISTED}
 DEFAULTS = {name: make for name, kind in BUILT_IN.items() if (make := _LISTED[kind])}
 # The other measurements that asking for one also asks for.
-BRINGS = {"norms": ("blocks",), "plasticity": ("feature_rank", "dead_units"), "optimizer": ("noise_scale",)}
+BRINGS = {
+    "norms": ("blocks",),
+    "plasticity": ("param_norm", "feature_rank", "dead_units"),
+    "optimizer": ("noise_scale",),
+}
 
 MODULE_HOOKS = ("on_forward", "between_modules", "on_function", "on_backward")
 BACKWARD_HOOKS = ("on_loss", "on_gradient")

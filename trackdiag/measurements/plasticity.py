@@ -1,4 +1,4 @@
-"""How fast the weights turn, how far they have moved, and how large they have grown."""
+"""How fast the weights turn, and how far they have moved."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
-from trackdiag.measurements.arguments import ParameterStep, Weights, WholeStep
+from trackdiag.measurements.arguments import ParameterStep, Weights
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
 
 _MOST_KEPT = 4096  # values of each parameter's first weights
@@ -29,7 +29,7 @@ class _Origin:
 
 
 class Plasticity(Measurement):
-    """Follows the direction and the size of the weights.
+    """Follows the direction of the weights, and their distance from where they began.
 
     With W before a step and W' after it, the angular update is the angle between them. Where a norm follows, only W's
     direction matters, so this angle is the effective learning rate, and it falls as W grows (Lyle et al. 2024, arXiv
@@ -56,15 +56,9 @@ class Plasticity(Measurement):
             unit="|W - W0| / |W0|",
             section="Plasticity",
         ),
-        Metric(
-            "global/param_norm",
-            "The L2 norm of all trainable parameters, before the step. `include` and `exclude` do not narrow it.",
-            title="Norm of the parameters",
-            section="Plasticity",
-        ),
     )
-    totals: Mapping[str, TotalPool] = {"squares": "sum", "moved": "sum", "products": "sum"}
-    needs_previous, needs_grad, needs_every_parameter = "sample", False, True
+    totals: Mapping[str, TotalPool] = {"moved": "sum", "products": "sum"}
+    needs_previous, needs_grad = "sample", False
     if_empty = ""
     pure = True
 
@@ -79,16 +73,16 @@ class Plasticity(Measurement):
         origin = self._origins.get(param.name)
         if origin is None or (origin.source != source and not param.shard):  # a layer may be replaced by a wider one
             origin = self._origins[param.name] = _Origin(now.clone(), source)
-        found: dict[str, Any] = {"squares": subsampling.sum_of_squares(values) if param.trainable else None}
         # A state holds one rank's shards. After a resume, the other ranks have nothing to compare with.
-        if origin.source == source and param.trainable:
-            first = origin.values = origin.values.to(now.device)
-            both = torch.stack([now - first, first])
-            found["moved"] = (both * both).sum(1)
-            if self._began_late:
-                found["drift"] = Estimated("from the weights at the resume, since the earlier run kept no first ones")
-            elif len(now) < len(values) or param.shard:
-                found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor or shard")
+        if origin.source != source or not param.trainable:
+            return None
+        first = origin.values = origin.values.to(now.device)
+        both = torch.stack([now - first, first])
+        found: dict[str, Any] = {"moved": (both * both).sum(1)}
+        if self._began_late:
+            found["drift"] = Estimated("from the weights at the resume, since the earlier run kept no first ones")
+        elif len(now) < len(values) or param.shard:
+            found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor or shard")
         return found
 
     def on_step(self, param: ParameterStep) -> Values:
@@ -114,10 +108,6 @@ class Plasticity(Measurement):
             weights, along, step = totals["products"].tolist()
             found["angular_update"] = math.atan2(math.sqrt(abs(weights * step - along * along)), weights + along)
         return found
-
-    def combine(self, step: WholeStep) -> Values:
-        squares = [float(totals["squares"]) for _, totals in step.totals if "squares" in totals]
-        return {"global/param_norm": math.sqrt(sum(squares))} if squares else None
 
     def state_dict(self) -> dict[str, Any]:
         origins = {
