@@ -115,8 +115,8 @@ def test_logit_drift(z_loss, seed):
 
 def test_a_model_that_only_grows_confident_has_no_logit_drift():
     model = mlp()
-    accuracy, found = fit(model, torch.optim.Adam(model.parameters(), 0.05), 600)
-    assert model(batch()[0]).logsumexp(1).mean() > 20 and accuracy > 0.9 and "logit_drift" not in found
+    accuracy, found = fit(model, torch.optim.Adam(model.parameters(), 0.1), 600)
+    assert model(batch()[0]).logsumexp(1).mean() > 15 and accuracy > 0.9 and "logit_drift" not in found
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, WholeStep
 from trackdiag.measurements.base import Measurement, TotalPool, Values
+from trackdiag.measurements.norm_layers import is_a_norm
 from trackdiag.torch_access import nested
 
 _MOST_ROWS = 256
@@ -59,12 +60,16 @@ class FeatureRank(Measurement):
         self._held: Counter[str] = Counter()
 
     def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
-        if call.grad_fn is None or next(call.module.parameters(recurse=False), None) is None:
+        if call.grad_fn is None:
             return None
-        if self._held:
+        if self._held and next(call.module.parameters(recurse=False), None) is not None:
             self._mark_sources(call)
-        features = call.input if isinstance(call.module, nn.Linear) and call.name not in self._hidden else None
-        if features is None:
+        if not isinstance(call.module, nn.Linear) or call.name in self._hidden:
+            return None
+        if _is_inside_a_block(call):
+            self._hidden.add(call.name)
+            return None
+        if (features := call.input) is None:
             return None
         most = -(-_MOST_ROWS // (dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1))
         most = max(most, _FEW_ROWS) if self._held[call.name] < _MOST_HELD else _FEW_ROWS
@@ -111,13 +116,27 @@ class _Candidate:
     """The input of a layer that may turn out to be an output layer."""
 
     def __init__(self, call: ModuleCall, rows: Tensor) -> None:
-        self.name, self.is_narrow = call.name, 8 * call.output.shape[-1] <= rows.shape[1]
+        self.name, self.is_narrow = call.name, _is_narrow(call)
         self.rows: Tensor | None = rows
 
     def ends_a_network(self, reader: ModuleCall) -> bool:
         """An actor's head is an output layer, although a critic reads its actions."""
         (own, *inner), (other, *others_inner) = self.name.split("."), reader.name.split(".")
         return self.is_narrow and bool(inner and others_inner) and own != other
+
+
+def _is_narrow(call: ModuleCall) -> bool:
+    layer: Any = call.module
+    return 8 * layer.out_features <= layer.in_features
+
+
+def _is_inside_a_block(call: ModuleCall) -> bool:
+    """The last block of a model without a head reaches no other layer, but it only adds to the residual stream."""
+    pairs = zip(call.parents, call.parents[1:], strict=False)
+    blocks = (inner for outer, inner in pairs if isinstance(outer, nn.Sequential | nn.ModuleList))
+    return not _is_narrow(call) and any(
+        any(map(is_a_norm, block.children())) and not isinstance(block, nn.Sequential) for block in blocks
+    )
 
 
 def _spaced_rows(rows: Tensor, most: int) -> Tensor:

@@ -42,25 +42,17 @@ class Formula:
             return values.reshape(len(values), self.groups, -1)
         return values.movedim(1, -1) if self.dim == 1 else values.flatten(self.dim)
 
-    def divisor(self, grouped: Tensor) -> Tensor:
-        """sqrt(v + eps) for each group."""
-        width = grouped.shape[-1]
-        if self.centred and not self.correction:  # several times quicker than `var`
-            return torch.native_layer_norm(widened(grouped), (width,), None, None, self.eps)[2].reciprocal()
-        if self.centred:
-            return widened(grouped).var(-1, keepdim=True).add_(self.eps).sqrt_()
-        wide = torch.promote_types(grouped.dtype, torch.float32)
-        return (
-            torch.linalg.vector_norm(grouped, dim=-1, keepdim=True, dtype=wide)
-            .square_()
-            .div_(width)
-            .add_(self.eps)
-            .sqrt_()
-        )
+    def squared_divisor(self, grouped: Tensor) -> Tensor:
+        """v + eps for each group."""
+        norms = torch.linalg.vector_norm(self._centred(grouped), dim=-1, keepdim=True)  # ten times quicker than `var`
+        return norms.square_().div_(grouped.shape[-1] - self.correction).add_(self.eps)
 
     def normalised(self, grouped: Tensor) -> Tensor:
+        return self._centred(grouped) * self.squared_divisor(grouped).rsqrt_()
+
+    def _centred(self, grouped: Tensor) -> Tensor:
         wide = widened(grouped)
-        return (wide - wide.mean(-1, keepdim=True) if self.centred else wide) / self.divisor(wide)
+        return wide - wide.mean(-1, keepdim=True) if self.centred else wide
 
 
 _found: weakref.WeakKeyDictionary[nn.Module, Formula | None] = weakref.WeakKeyDictionary()

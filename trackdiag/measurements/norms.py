@@ -9,8 +9,9 @@ from torch import nn
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
-from trackdiag.measurements.base import Measurement, Values, Withheld
+from trackdiag.measurements.base import Estimated, Measurement, Values, Withheld
 from trackdiag.measurements.norm_layers import formula_of, is_a_norm
+from trackdiag.measurements.subsampling import FIRST_EXAMPLES, first_examples
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -21,6 +22,7 @@ class Norms(Measurement):
     The first three divide by sqrt(v + eps), where v is the variance, or for RMSNorm the mean square. A hand-written
     layer counts if its class's name holds LayerNorm or RMSNorm and its output fits one of those formulas. A BatchNorm
     is measured in training mode, after it has updated its running statistics, and on all that it sees, padding too.
+    Unless you ask for this measurement, the first three are estimated from the first examples of a large batch.
     """
 
     metrics = (
@@ -53,6 +55,9 @@ class Norms(Measurement):
     if_empty = ""
     pure = True
 
+    def __init__(self, exact: bool = True) -> None:
+        self._exact = exact
+
     def on_forward(self, call: ModuleCall) -> Values:
         if isinstance(call.module, _BATCH_NORMS):
             return _gap(call.padded or call)
@@ -63,12 +68,16 @@ class Norms(Measurement):
             why = Withheld(f"{type(call.module).__name__} has no eps, or its output fits neither LayerNorm nor RMSNorm")
             return {"norm_scale": why, "norm_eps_share": why}
         # A norm over several dimensions mixes the positions, so the padding is a part of what it divides by.
-        given = (call.padded or call).input if formula.groups or formula.dim < -1 else call.input
-        if given is None:
+        call = call.padded or call if formula.groups or formula.dim < -1 else call
+        if (given := call.input) is None:
             return None
-        divisor = formula.divisor(formula.grouped(given))
-        count = divisor.numel()
-        return {"norm_scale": (divisor.mean(), count), "norm_eps_share": (divisor.pow(-2).mean() * formula.eps, count)}
+        some = given if self._exact or given.ndim == -formula.dim else first_examples(call, given)
+        squares = formula.squared_divisor(formula.grouped(some))
+        share, count = (formula.eps / squares).mean(), squares.numel() * given.numel() / some.numel()
+        found = {"norm_scale": (squares.sqrt_().mean(), count), "norm_eps_share": (share, count)}
+        if some.shape == given.shape:
+            return found
+        return {name: Estimated(FIRST_EXAMPLES, value) for name, value in found.items()}
 
 
 def _gap(call: ModuleCall) -> Values:

@@ -16,7 +16,7 @@ from trackdiag.measurements import subsampling
 from trackdiag.measurements.arguments import ParameterStep, WholeStep
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values, Withheld
 
-_LEAST_EPS = 1e-30  # with eps=0, an element that has never had a gradient would give 0 / 0
+_LEAST_FLOOR = 1e-37  # with eps=0, an element that has never had a gradient would give 0 / 0
 _NO_GRADIENT = Withheld("the optimizer writes over the gradient in its step, and no copy of it was kept")
 
 
@@ -26,7 +26,8 @@ class Optimizer(Measurement):
     With v the bias-corrected second moment after the step, an element with sqrt(v) < eps hardly moves (Wortsman et al.
     2023, arXiv 2309.14322). `adam_rms` is sqrt(mean(g^2 / max(v, eps^2))), for the gradient g that the optimizer got
     (Wortsman et al. 2023, arXiv 2304.13013). Groups are numbered through the optimizers, in the order of their first
-    steps. Unless you ask for this measurement, a tensor with over 131,072 values is estimated from 32,768 of them.
+    steps. Unless you ask for this measurement, it leaves out biases and gains, and estimates a matrix with over
+    65,536 values from 16,384 of them.
     """
 
     metrics = (
@@ -73,6 +74,8 @@ class Optimizer(Measurement):
         self._exact = exact
 
     def on_step(self, param: ParameterStep) -> Values:
+        if not self._exact and param.value.ndim < 2:
+            return None
         state, group = param.state, param.group
         moment: Any = state.get("max_exp_avg_sq", state.get("exp_avg_sq"))  # AMSGrad divides by the first
         step = state.get("step", group.get("step"))
@@ -81,21 +84,19 @@ class Optimizer(Measurement):
             return None
         is_on_a_device = isinstance(step, Tensor) and not step.is_cpu  # as a fused Adam's is. Reading it would wait.
         correction = 1 - float(group["betas"][1]) ** (step if is_on_a_device else float(step))
-        floor = max(group["eps"], _LEAST_EPS) * correction**0.5
+        floor = group["eps"] ** 2 * correction + _LEAST_FLOOR
         tensors = (moment,) if param.grad is None else (moment, param.grad)
         count, under, squares = 0, [], []
         for second, *grad in subsampling.pieces(tensors, self._exact):
-            root = subsampling.widened(second).sqrt()
-            count += len(root)
-            under.append(torch.count_nonzero(root < floor))
-            for ratio in (own / root.clamp_(min=floor) for own in grad):
-                squares.append(ratio @ ratio)
-        found: dict[str, Any] = {"elements": count, "under_eps": sum(under[1:], under[0])}
+            second = subsampling.widened(second)
+            count += second.shape[0]
+            under.append(torch.lt(second, floor, out=torch.empty_like(second)).sum())  # booleans are slow to add up
+            for own in map(subsampling.widened, grad):
+                squares.append(torch.dot(own / second.clamp(min=floor), own))
+        found: dict[str, Any] = {"elements": count, "under_eps": subsampling.added(under)}
         if count < moment.numel():
-            found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.HOW)
-        return found | (
-            {"squares": sum(squares[1:], squares[0]) * correction} if squares else {"adam_rms": _NO_GRADIENT}
-        )
+            found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.SPACED)
+        return found | ({"squares": subsampling.added(squares) * correction} if squares else {"adam_rms": _NO_GRADIENT})
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         count = float(totals["elements"])

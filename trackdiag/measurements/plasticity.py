@@ -35,7 +35,8 @@ class Plasticity(Measurement):
     direction matters, so this angle is the effective learning rate, and it falls as W grows (Lyle et al. 2024, arXiv
     2407.01800). The drift is |W - W0| / |W0|, on at most 4,096 fixed values of each tensor. W0 is the weights at the
     first sample in which the parameter is trained, and is kept in the monitor's state. Unless you ask for this
-    measurement, the angle of a tensor with over 131,072 values is estimated from 32,768 of them.
+    measurement, it leaves out biases and gains, and estimates the angle of a matrix with over 65,536 values from
+    16,384 of them.
     """
 
     metrics = (
@@ -57,7 +58,7 @@ class Plasticity(Measurement):
             section="Plasticity",
         ),
     )
-    totals: Mapping[str, TotalPool] = {"moved": "sum", "products": "sum"}
+    totals: Mapping[str, TotalPool] = {"moved": "sum", "first": "sum", "products": "sum"}
     needs_previous, needs_grad = "sample", False
     if_empty = ""
     pure = True
@@ -68,17 +69,18 @@ class Plasticity(Measurement):
         self._began_late = False
 
     def before_step(self, param: Weights) -> Values:
+        if not self._exact and param.value.ndim < 2:
+            return None
         values, source = subsampling.flat(param.value), [*param.shard, param.value.numel()]
         now = subsampling.spaced(values, _MOST_KEPT).float()
         origin = self._origins.get(param.name)
         if origin is None or (origin.source != source and not param.shard):  # a layer may be replaced by a wider one
-            origin = self._origins[param.name] = _Origin(now.clone(), source)
+            origin = self._origins[param.name] = _Origin(now.clone(memory_format=torch.contiguous_format), source)
         # A state holds one rank's shards. After a resume, the other ranks have nothing to compare with.
         if origin.source != source or not param.trainable:
             return None
         first = origin.values = origin.values.to(now.device)
-        both = torch.stack([now - first, first])
-        found: dict[str, Any] = {"moved": (both * both).sum(1)}
+        found: dict[str, Any] = {"moved": torch.dot(moved := now - first, moved), "first": torch.dot(first, first)}
         if self._began_late:
             found["drift"] = Estimated("from the weights at the resume, since the earlier run kept no first ones")
         elif len(now) < len(values) or param.shard:
@@ -91,19 +93,19 @@ class Plasticity(Measurement):
         products, count = [], 0
         # An angle from a cosine would lose all that is under 3e-4 in float32, so it comes from the step itself.
         for before, after in subsampling.pieces(param.pair, self._exact):
-            both = torch.stack([before, after.to(before.dtype)]).to(torch.float32 if before.is_mps else torch.float64)
-            weights, step = both[0], both[1].sub_(both[0])
-            products.append(torch.stack([weights @ weights, weights @ step, step @ step]))
-            count += len(before)
-        total = products[0] if len(products) == 1 else torch.stack(products).sum(0)
+            weights = before.double() if self._exact and not before.is_mps else before.contiguous()
+            step = after - weights
+            products.append(torch.stack([torch.dot(weights, weights), torch.dot(weights, step), torch.dot(step, step)]))
+            count += before.shape[0]
+        total = subsampling.added(products)
         if count >= param.value.numel():
             return {"products": total}
-        return {"products": total, "angular_update": Estimated("from evenly spaced values of each large tensor")}
+        return {"products": total, "angular_update": Estimated(subsampling.SPACED)}
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         found = {}
-        if "moved" in totals and totals["moved"][1] != 0:
-            found["drift"] = math.sqrt(totals["moved"][0] / totals["moved"][1])
+        if "moved" in totals and totals["first"] != 0:
+            found["drift"] = math.sqrt(totals["moved"] / totals["first"])
         if "products" in totals and totals["products"][0] != 0:
             weights, along, step = totals["products"].tolist()
             found["angular_update"] = math.atan2(math.sqrt(abs(weights * step - along * along)), weights + along)

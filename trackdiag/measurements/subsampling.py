@@ -1,15 +1,19 @@
-"""Reads a large tensor in bounded time or bounded memory, for the measurements of parameters."""
+"""Reads a large tensor in bounded time or bounded memory, for the measurements."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-WHOLE_UP_TO, SUBSAMPLE = 1 << 17, 1 << 15  # values
-HOW = f"from {SUBSAMPLE:,} evenly spaced values of each tensor that has over {WHOLE_UP_TO:,}"
+from trackdiag.measurements.arguments import ModuleCall
+
+WHOLE_UP_TO, SUBSAMPLE = 1 << 16, 1 << 14  # values
+SPACED = "from evenly spaced values of each large matrix"
+FIRST_EXAMPLES = "from the first examples of each large batch"
 _CHUNK = 1 << 18
 
 
@@ -42,12 +46,32 @@ def pieces(tensors: tuple[Tensor, ...], exact: bool) -> Iterator[tuple[Tensor, .
         yield tuple(spaced(vector, SUBSAMPLE) for vector in vectors)
 
 
+def first_examples(call: ModuleCall, values: Tensor) -> Tensor:
+    """Of a call's input or output, the fewest whole examples that hold `WHOLE_UP_TO` values.
+
+    Evenly spaced positions would not do, since a language model's first token is unlike all others.
+    """
+    if values.numel() <= WHOLE_UP_TO:
+        return values
+    if call.lengths is None:
+        return values[: -(-WHOLE_UP_TO * values.shape[0] // values.numel())] if values.ndim > 1 else values
+    least = WHOLE_UP_TO * values.shape[call.token_dim] / values.numel()
+    return values.narrow(call.token_dim, 0, next(end for end in itertools.accumulate(call.lengths) if end >= least))
+
+
 def widened(values: Tensor) -> Tensor:
     """In float32, unless it is wider already."""
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
+def added(parts: list[Tensor]) -> Tensor:
+    """The sum of the results for each of `pieces`."""
+    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+
+
 def sum_of_squares(tensor: Tensor) -> Tensor:
     """In chunks, since one long sum in float32 loses digits."""
-    parts = [torch.dot(wide, wide) for (part,) in pieces((tensor,), exact=True) for wide in [widened(part)]]
-    return parts[0] if len(parts) == 1 else torch.stack(parts).sum()
+    values = flat(tensor)
+    if values.shape[0] <= _CHUNK:
+        return torch.dot(wide := widened(values), wide)
+    return added([sum_of_squares(part) for part in values.split(_CHUNK)])

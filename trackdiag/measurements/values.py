@@ -141,7 +141,9 @@ def check_weights(values: Mapping[str, Value]) -> None:
 
 
 def _copied(value: Any, label: str, most: float) -> Any:
-    if isinstance(value, numbers.Real):
+    if type(value) is Tensor and not value.ndim and not value.is_complex():
+        return snapshot(value)
+    if isinstance(value, int | float | numbers.Real):
         return float(value)
     array = value if isinstance(value, Tensor) else np.asarray(value)
     if array.is_complex() if isinstance(array, Tensor) else array.dtype.kind not in "biuf":

@@ -71,8 +71,11 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
 
 def snapshot(tensor: Tensor) -> Tensor | np.ndarray:
     """A copy of a few values: an array if reading them costs no wait, and otherwise a tensor for `to_host`."""
-    copy = tensor.detach().to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
-    return copy if reducer_for(tensor.device).stays_on_device else copy.numpy()
+    if reducer_for(tensor.device).stays_on_device:
+        return tensor.detach().to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
+    if not tensor.ndim:  # as most are, and this is several times quicker
+        return np.array(tensor.item(), np.float64)
+    return tensor.detach().to(torch.float64, copy=True).numpy()
 
 
 def to_host(sample: Iterable[Partial], snapshots: Sequence[Tensor] = ()) -> list[np.ndarray]:

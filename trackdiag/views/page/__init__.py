@@ -55,8 +55,9 @@ def run_page(run: Run) -> str:
         ("Samples", f"{len(record.sample_steps()):,}, the last at step {last.step:,}"),
         *((key, value) for key, (_, value) in run.last.items() if not key.startswith("policy/")),
     ][:12]
-    facts += [(f"Withheld: {signal}", why) for signal, why in last.withheld.items()]
-    facts += [(f"Estimated: {signal}", how) for signal, how in last.estimated.items()]
+    for kind, notes in (("Withheld", last.withheld), ("Estimated", last.estimated)):
+        for text in dict.fromkeys(notes.values()):
+            facts.append((f"{kind}: {', '.join(subject for subject in notes if notes[subject] == text)}", text))
     shown = panels.by_section(panel for panel in panels.panels_of(view) if panel.on_page)
     charts = {title: panels.draw(own, view) for title, own in shown.items()}
     sections = [_section(title, own) for title, own in charts.items() if own]
