@@ -46,6 +46,9 @@ def compare(model, options):
             contender((), build, options, batch),
         ]
         contenders.append(contender(names, build, options, batch, asked))
+        for one in contenders[1:]:  # one set of weights: copies at other addresses differ in speed
+            for copy, first in zip(one.model.parameters(), contenders[0].model.parameters(), strict=True):
+                copy.data = first.data
         plain, bare, own = race(contenders, options.seconds)
         sample, (median, low, high) = np.median(bare - plain), np.percentile(own - bare, [50, 25, 75])
         peaks = [min(one.peak() for _ in range(2)) for one in contenders[1:]]

@@ -17,6 +17,7 @@ KEYS = {
     "nearest_entity": ["val/loss"],
     "dodge": ["episode/length", "episode/random_length"],
     "world_model": [],
+    "plasticity": ["task/accuracy"],
     "pong": ["transitions", "policy/entropy"],
 }
 

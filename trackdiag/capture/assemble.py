@@ -61,7 +61,7 @@ def assemble(sample: Sample, measurer: Measurer, histograms: bool) -> tuple[Repo
             scalars[f"nonfinite_backward/{origin}"] = 1.0
     results = _results(sample.parts)
     measured, reasons = measurer.outcome(
-        results, _whole_step(sample, None if "grad" in withheld else tables.get("grad"))
+        results, _whole_step(sample, {signal: table for signal, table in tables.items() if signal not in withheld})
     )
     scalars, withheld, estimated = scalars | measured.scalars, reasons | withheld, measured.estimated | estimated
     if not sample.late:
@@ -93,13 +93,17 @@ def _results(parts: list[OptimizerSample]) -> list[Result]:
     return [result for part in parts for result in part.results if reported_by[key(result)] is part]
 
 
-def _whole_step(sample: Sample, grads: StatsTable | None) -> WholeStep:
+def _whole_step(sample: Sample, tables: dict[str, StatsTable]) -> WholeStep:
     groups: dict[int, Group] = {}
     for part in sample.parts:
         for number, group in part.groups.items():  # each stage of a pipeline has a part of the group of that number
             groups[number] = Group(group.lr, [*groups.get(number, Group(None, ())).parameters, *group.parameters])
-    norms = {} if grads is None else dict(zip(grads.names, _norms(grads).tolist(), strict=True))
-    return WholeStep(groups=groups, grad_norms=norms, ranks=sample.parts[0].batches, lags=sample.late)
+    grads, params = (
+        dict(zip(tables[signal].names, _norms(tables[signal]).tolist(), strict=True)) if signal in tables else {}
+        for signal in ("grad", "param")
+    )
+    ranks = sample.parts[0].batches
+    return WholeStep(groups=groups, grad_norms=grads, param_norms=params, ranks=ranks, lags=sample.late)
 
 
 def _norms(table: StatsTable) -> np.ndarray:

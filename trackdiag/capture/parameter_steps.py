@@ -39,7 +39,8 @@ def measure_weights(
     for name, parameter in parameters.items() if able else ():
         value, piece = shards.local(parameter).detach(), shards.piece_of(parameter)
         if value.numel():
-            weights = Weights(name=name, value=value, trainable=parameter.requires_grad, shard=piece.shard)
+            trainable, is_read = parameter.requires_grad, name in into.partials.get("param", ())
+            weights = Weights(name=name, value=value, trainable=trainable, shard=piece.shard, is_in_signal=is_read)
             able = [one for one in able if one.name not in measurer.dropped]
             _keep(measurer.call("before_step", name, weights, only=able), piece, into)
 

@@ -94,9 +94,6 @@ class StepReader:
             self._parameters = {}
             for signal in signals - set(ACTIVATIONS) | self._measurer.subjects([*WEIGHT_HOOKS, "on_gradient"]):
                 sample.withhold(signal, _FLATTENED)
-        elif subjects := self._measurer.subjects(["before_step"]):
-            with self._measuring(*subjects), torch_private.unobserved():
-                self._measure_weights(leads)
         sample.share.pieces = {n: shards.piece_of(p) for n, p in self._parameters.items() if shards.is_sharded(p)}
         trained = [p for p in self._parameters.values() if id(p) in self._held and p.requires_grad]
         if trained:  # of the type that most weights have: norms often stay in float32
@@ -105,6 +102,9 @@ class StepReader:
         if "param" in signals:
             with self._measuring("param"):
                 sample.partials["param"] = reduce_named(selected, self._options.histograms)
+        if self._parameters and (subjects := self._measurer.subjects(["before_step"])):
+            with self._measuring(*subjects), torch_private.unobserved():
+                self._measure_weights(leads)
         if "update" in signals or any(one.measurement.needs_previous for one in self._measurer.having("on_step")):
             moving = {
                 name: p
@@ -117,10 +117,10 @@ class StepReader:
     def _measure_weights(self, leads: bool) -> None:
         ownership, able = self._ownership, self._measurer.having("before_step")
         of_all = [one for one in able if one.measurement.needs_every_parameter]
-        own = {name: p for name, p in ownership.trained().items() if name in self._parameters}
-        selected = {name: p for name, p in own.items() if self._layers.selected(name)}
-        measure_weights(selected, self._measurer, [one for one in able if one not in of_all], self.sample)
-        measure_weights(ownership.trained() if leads else {}, self._measurer, of_all, self.sample)
+        trained = ownership.trained()
+        own = {name: p for name, p in trained.items() if name in self._parameters and self._layers.selected(name)}
+        measure_weights(own, self._measurer, [one for one in able if one not in of_all], self.sample)
+        measure_weights(trained if leads else {}, self._measurer, of_all, self.sample)
 
     def before_step(self, optimizer: Optimizer, clock: int, first_group: int) -> None:
         sample, ownership = self.sample, self._ownership

@@ -108,12 +108,14 @@ class Weights:
         value: The weights, detached. Under FSDP2 they are this rank's shard.
         trainable: Whether it requires a gradient.
         shard: Which shard `value` is. It is empty if `value` is the whole parameter.
+        is_in_signal: Whether the `param` signal has just read it, so that `combine` will find it in `param_norms`.
     """
 
     name: str
     value: Tensor
     trainable: bool
     shard: tuple[int, ...] = ()
+    is_in_signal: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -147,6 +149,7 @@ class WholeStep:
             A module that is called at several places in a forward pass comes once for each.
         groups: The parameter groups that stepped, numbered through the optimizers.
         grad_norms: The norm of each parameter's gradient, unscaled and before clipping. It is empty without `grad`.
+        param_norms: The norm of each parameter that the `param` signal has read.
         ranks: The number of processes that each trained on a batch of their own, or None if some share a batch.
         lags: Whether this is the step of an optimizer that is behind another, for which `global/` keys are not kept.
     """
@@ -154,6 +157,7 @@ class WholeStep:
     totals: Sequence[tuple[str, Mapping[str, np.ndarray]]] = ()
     groups: Mapping[int, Group]
     grad_norms: Mapping[str, float]
+    param_norms: Mapping[str, float]
     ranks: int | None
     lags: bool
 

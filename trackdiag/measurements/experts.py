@@ -110,7 +110,7 @@ class Experts(Measurement):
         return {"expert_load": load, "expert_imbalance": load.max() * len(load)}
 
     def _is_a_router(self, call: ModuleCall) -> bool:
-        if any(fnmatch.fnmatchcase(call.name, glob) for glob in self._globs):
+        if self._globs and any(fnmatch.fnmatchcase(call.name, glob) for glob in self._globs):
             return True
         if type(call.module).__name__.endswith(("Router", "Gating")) and _first_number(call, _COUNTS):
             return True

@@ -42,6 +42,8 @@ class _Without:
 def run_hook(measurement: Measurement, hook: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Call the hook and undo its random draws. It raises if the hook writes in place, which cannot be undone."""
     function: Callable[..., Any] = getattr(measurement, hook)
+    if measurement.pure and hook not in ("on_backward", "on_step"):  # as for most of a sample's hundreds of calls
+        return function(*arguments, **keywords)
     first, *rest = arguments
     if hook == "on_backward" and not measurement.needs_forward_values:
         first = _Without(first, "call", _FORWARD_VALUES, "needs_forward_values")

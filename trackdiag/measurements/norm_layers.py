@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import weakref
@@ -59,9 +60,13 @@ _found: weakref.WeakKeyDictionary[nn.Module, Formula | None] = weakref.WeakKeyDi
 
 
 def is_a_norm(module: nn.Module) -> bool:
-    if isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm):
-        return True
-    return bool(_NAMED_AS_A_NORM.search(type(module).__name__)) and next(module.children(), None) is None
+    kind: Any = type(module)
+    return _is_a_kind_of_norm(kind) and next(module.children(), None) is None
+
+
+@functools.lru_cache(1024)
+def _is_a_kind_of_norm(kind: Any) -> bool:
+    return issubclass(kind, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm) or bool(_NAMED_AS_A_NORM.search(kind.__name__))
 
 
 def formula_of(call: ModuleCall) -> Formula | None:

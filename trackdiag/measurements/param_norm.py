@@ -25,13 +25,18 @@ class ParamNorm(Measurement):
             section="Plasticity",
         ),
     )
-    totals: Mapping[str, TotalPool] = {"squares": "sum"}
+    totals: Mapping[str, TotalPool] = {"squares": "sum", "in_signal": "max"}
     needs_every_parameter = True
     if_empty = ""
     pure = True
 
     def before_step(self, param: Weights) -> Values:
-        return {"squares": sum_of_squares(param.value)} if param.trainable else None
+        if not param.trainable:
+            return None
+        return {"in_signal": 1} if param.is_in_signal else {"squares": sum_of_squares(param.value)}
 
     def combine(self, step: WholeStep) -> Values:
-        return {"global/param_norm": math.sqrt(sum(own["squares"] for _, own in step.totals))} if step.totals else None
+        if not step.totals or any("in_signal" in own and name not in step.param_norms for name, own in step.totals):
+            return None  # the signal has been withheld
+        squares = (step.param_norms[name] ** 2 if "in_signal" in own else own["squares"] for name, own in step.totals)
+        return {"global/param_norm": math.sqrt(sum(squares))}

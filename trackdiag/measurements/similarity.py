@@ -66,7 +66,7 @@ class Similarity(Measurement):
         if max(group[0].numel() for group in groups) < 8:
             return None
         if values.ndim == 3 and call.channel_dim == -1:
-            tokens = [_spaced(group, 1, _MOST_TOKENS).float() for group in groups]
+            tokens = [_spaced(_spaced(group, 1, _MOST_TOKENS), 2, _MOST_WIDTH).float() for group in groups]
             if cosines := [_mean_cosines(group) for group in tokens if group.shape[1] > 1]:
                 found["token_similarity"], found["scaled_token_similarity"] = torch.stack(cosines).mean(0)
         if len(groups) > 1:  # examples are compared over as many real tokens as the shortest has
@@ -108,7 +108,9 @@ def _spaced(values: Tensor, dim: int, most: int) -> Tensor:
 def _mean_cosines(vectors: Tensor) -> Tensor:
     """The plain and the scaled one, over the pairs along the last dimension but one. A zero vector counts as 0."""
     count = vectors.shape[-2]
-    scaled = vectors * (vectors * vectors).sum(-2, keepdim=True).clamp_(min=1e-37).rsqrt_()
-    directions = nn.functional.normalize(torch.stack([vectors, scaled]), dim=-1, eps=1e-30)
-    pairs = directions.sum(-2).square().sum(-1) - directions.square().sum((-2, -1))
-    return pairs.reshape(2, -1).mean(1) / (count * (count - 1))
+    scales = torch.linalg.vecdot(vectors, vectors, dim=-2).unsqueeze(-2).clamp_(min=1e-37).rsqrt_()
+    both = torch.stack([vectors, vectors * scales]).view(2, -1, *vectors.shape[-2:])
+    directions = both.div_(torch.linalg.vector_norm(both, dim=-1, keepdim=True).clamp_(min=1e-30))
+    cosines = directions @ directions.mT
+    cosines.diagonal(0, -2, -1).zero_()
+    return cosines.mean((1, 2, 3)) * (count / (count - 1))

@@ -47,15 +47,15 @@ def pieces(tensors: tuple[Tensor, ...], exact: bool) -> Iterator[tuple[Tensor, .
 
 
 def first_examples(call: ModuleCall, values: Tensor) -> Tensor:
-    """Of a call's input or output, the fewest whole examples that hold `WHOLE_UP_TO` values.
+    """Of a call's input or output, if that is large, the fewest whole examples that hold `SUBSAMPLE` values.
 
     Evenly spaced positions would not do, since a language model's first token is unlike all others.
     """
     if values.numel() <= WHOLE_UP_TO:
         return values
     if call.lengths is None:
-        return values[: -(-WHOLE_UP_TO * values.shape[0] // values.numel())] if values.ndim > 1 else values
-    least = WHOLE_UP_TO * values.shape[call.token_dim] / values.numel()
+        return values[: -(-SUBSAMPLE * values.shape[0] // values.numel())] if values.ndim > 1 else values
+    least = SUBSAMPLE * values.shape[call.token_dim] / values.numel()
     return values.narrow(call.token_dim, 0, next(end for end in itertools.accumulate(call.lengths) if end >= least))
 
 
