@@ -63,7 +63,7 @@ def measurements() -> Rows:
     for name, kind in catalog.BUILT_IN.items():
         signals = sorted(catalog.signals_of(kind()), key=SIGNALS.index)
         default = f"With {' and '.join(f'`{signal}`' for signal in signals)}" if name in catalog.DEFAULTS else "No"
-        brought = "".join(f" Asking for it also asks for `{other}`." for other in catalog.BRINGS.get(name, ()))
+        brought = f" Asking for it also asks for {_code(catalog.BRINGS[name])}." if name in catalog.BRINGS else ""
         yield f"`{name}`", default, (inspect.getdoc(kind) or "").partition("Args:")[0] + brought
 
 

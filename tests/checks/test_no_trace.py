@@ -6,6 +6,7 @@ import copy
 import io
 import pickle
 import random
+import sys
 import weakref
 
 import numpy as np
@@ -136,6 +137,18 @@ def test_copies_and_pickles_hold_nothing_of_ours(steps, recurrent):
     assert not any("_compiled_call_impl" in vars(module) for module in model.modules())
 
 
+def test_a_model_that_holds_a_loss_function_can_be_saved_at_any_step():
+    def save(_):
+        torch.save(model, saved := io.BytesIO())
+        assert b"trackdiag" not in saved.getvalue() and pickle.loads(pickle.dumps(F.cross_entropy)) == model.loss
+
+    model = mlp()
+    model.loss = F.cross_entropy
+    with trackdiag.watch(model, every=10, strict=True):
+        train(model, 12, lambda m: m(examples()[0]).square().mean(), save)
+    assert sys.modules["torch.nn.functional"] is F
+
+
 def test_torch_is_as_it_was_once_a_look_has_ended():
     def state():
         return (
@@ -146,7 +159,7 @@ def test_torch_is_as_it_was_once_a_look_has_ended():
         )
 
     before, changed = state(), []
-    with trackdiag.watch(model := mlp(), strict=True) as monitor:
+    with trackdiag.watch(model := mlp(), measure=False, strict=True) as monitor:
         # A broadcast by hand, whose line takes anomaly mode to find.
         train(
             model,

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.support.toy import mlp, train
 from tools import doc_tables
-from trackdiag import Finding, Report, diagnose, load, policy_stats, watch
+from trackdiag import Experts, Finding, Report, diagnose, load, policy_stats, watch
 from trackdiag.cli import main
 from trackdiag.diagnosis.engine import Diagnosis
 from trackdiag.diagnosis.rules.base import ALL_BUILT_IN, BuiltInRule, threshold
@@ -47,21 +47,21 @@ def test_a_finding_silences_the_rules_that_it_explains_and_no_others(cause):
 
 
 def test_every_declared_chart_is_on_the_page_and_a_finding_links_to_its_first():
-    """The run has something for each chart: attention, a ReLU, a tanh, a loss and a policy."""
+    """The run has something for each chart: attention, norms, a ReLU, a tanh, a router, Adam, a loss and a policy."""
     block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, activation=nn.ReLU(), batch_first=True)
-    model = nn.Sequential(block, nn.Tanh(), nn.Linear(8, 2))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model = nn.Sequential(block, nn.Tanh(), nn.BatchNorm1d(4), nn.Linear(8, 2))
+    optimizer, measure = torch.optim.Adam(model.parameters()), ["all", Experts("3", top_k=1)]
 
     def one_of_each(history):
         return [Finding(name, "warning", "", 1, "It is wrong.") for name in BUILT_IN]
 
     rules = dict.fromkeys(BUILT_IN, False) | {"one_of_each": one_of_each}
-    with watch(model, measure="all", rules=rules, dir="record", strict=True) as monitor:
+    with watch(model, measure=measure, rules=rules, dir="record", strict=True) as monitor:
         for _ in range(2):
             optimizer.zero_grad()
             x = torch.randn(8, 4, 8)
             logits = model(x)
-            loss = logits.square().mean()
+            loss = nn.functional.cross_entropy(logits.mT, torch.zeros(8, 4, dtype=torch.long))
             loss.backward()
             optimizer.step()
             monitor.log({"loss": loss, "policy/approx_kl": 0.1, **policy_stats(logits, model(x))})

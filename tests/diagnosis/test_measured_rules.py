@@ -53,6 +53,14 @@ def batch_norm_gap(faulty):
     return fit(model)
 
 
+def batch_norm_scale_gap(faulty):
+    model = mlp(nn.BatchNorm1d(32, momentum=0.0 if faulty else 0.1), nn.ReLU(), nn.Linear(32, 32), nn.BatchNorm1d(32))
+    model[0].weight.data *= 0.1
+    model[0].bias.data *= 0
+    accuracy, found = fit(model, torch.optim.Adam(model.parameters(), 1e-3), 250)
+    return accuracy, [rule.replace("gap", "scale_gap") for rule in found]
+
+
 def adam_eps(faulty):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3, eps=1e-8 if faulty else 1e-14)
@@ -66,7 +74,7 @@ def gradient_underflow(faulty):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("twin", [norm_eps, batch_norm_gap, adam_eps, gradient_underflow])
+@pytest.mark.parametrize("twin", [norm_eps, batch_norm_gap, batch_norm_scale_gap, adam_eps, gradient_underflow])
 def test_the_faulty_twin_trains_worse_and_alone_is_named(twin, seed):
     (bad, found), (good, nothing) = (torch.manual_seed(seed) and twin(faulty) for faulty in (True, False))
     assert bad < good - 0.1 and good > 0.75
@@ -142,6 +150,15 @@ def test_each_way_to_lose_plasticity_is_named(placement, project, accuracies, wo
             monitor.log({"loss": loss, **task.after_step()})
     assert accuracies[0] <= task.evaluate()["task/accuracy"] <= accuracies[1]
     assert [(f.rule, words in f.message) for f in monitor.findings] == [("plasticity_loss", True)] * bool(words)
+
+
+def test_one_easy_batch_is_not_a_level_that_the_loss_has_reached():
+    history = RecentHistory(["dormant_units"])
+    for step in range(1, 1001):
+        history.add(Report(step, {"loss": 2.0 if step == 1 else 0.02 if step == 200 else 0.7}, sampled=False))
+        if step % 50 == 0:
+            history.add(Report(step, {"dormant_units/relu": step / 1200}))
+    assert not list(BUILT_IN["plasticity_loss"](history))
 
 
 @pytest.mark.parametrize(("rank", "last_loss", "found"), [(10, 1.0, True), (50, 1.0, False), (10, 0.05, False)])

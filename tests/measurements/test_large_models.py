@@ -16,6 +16,10 @@ from trackdiag.core.metrics import values_of
 LOSSES = {
     "function": lambda logits, y: functional.cross_entropy(logits, y),
     "module": lambda logits, y: nn.CrossEntropyLoss(label_smoothing=0.1)(logits, target=y),
+    "masked afterwards": lambda logits, y: (
+        functional.cross_entropy(logits, y.clamp(min=0), reduction="none") * (y >= 0)
+    ).sum(),
+    "reshaped between": lambda logits, y: functional.nll_loss(functional.log_softmax(logits[None], -1).view(-1, 5), y),
     "two calls": lambda logits, y: functional.nll_loss(functional.log_softmax(logits, dim=1), y),
 }
 

@@ -13,7 +13,7 @@ from tests.support.padded import padded, sentences, watched
 
 def test_the_known_answer_for_a_tiny_input():
     x = 1e-3 * torch.randn(512, 1024)
-    report = one_step(nn.Sequential(nn.LayerNorm(1024)), lambda model: model(x).sum())
+    report = one_step(nn.Sequential(nn.LayerNorm(1024)), lambda model: model(x).sum(), measure="norms")
     assert report.scalars["norm_eps_share/0"] == pytest.approx(1e-5 / 1.1e-5, abs=1e-3)
     assert report.scalars["norm_scale/0"] == pytest.approx(math.sqrt(1.1e-5), rel=1e-3)
     assert report.tensors["act"]["0"].std == pytest.approx(0.30, abs=0.005)
@@ -34,12 +34,12 @@ class HandLayerNorm(nn.Module):
 
 
 class NoBiasLayerNorm(nn.Module):
-    def __init__(self):
+    def __init__(self, normalise):
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(6))
+        self.weight, self.normalise = nn.Parameter(torch.ones(6)), normalise
 
     def forward(self, x):
-        return functional.layer_norm(x, self.weight.shape, self.weight, None, 1e-4)
+        return self.normalise(x) * self.weight
 
 
 NORMS = {
@@ -52,7 +52,16 @@ NORMS = {
     "gain less one": (lambda: HandLayerNorm(False, offset=1), lambda x: x.square().mean(-1), 0.1),
     "unbiased": (lambda: HandLayerNorm(True, unbiased=True), lambda x: x.var(-1), 0.1),
     "channels first": (lambda: HandLayerNorm(True, dim=1), lambda x: x.var(1, correction=0), 0.1),
-    "eps in the code": (NoBiasLayerNorm, lambda x: x.var(-1, correction=0), 1e-4),
+    "eps in the code": (
+        lambda: NoBiasLayerNorm(lambda x: functional.layer_norm(x, (6,), eps=1e-12)),
+        lambda x: x.var(-1, correction=0),
+        1e-12,
+    ),
+    "a huge eps in the code": (
+        lambda: NoBiasLayerNorm(lambda x: functional.rms_norm(x, (6,), eps=32.0)),
+        lambda x: x.square().mean(-1),
+        32,
+    ),
 }
 
 
@@ -82,7 +91,20 @@ def test_the_batch_norm_gap_is_in_running_standard_deviations():
     x = torch.randn(8, 2, 3, 3)
     x += torch.tensor([6.0, -8.0]).view(2, 1, 1) - x.mean((0, 2, 3), keepdim=True)
     assert metric("batch_norm_gap", model, x) == {"0": pytest.approx(math.sqrt((3**2 + 4**2) / 2))}
+    logs = (x.double().std((0, 2, 3), correction=0) / 2).log()
+    assert metric("batch_norm_scale_gap", model, x) == {
+        "0": pytest.approx(float(logs.square().mean().sqrt()), rel=1e-5)
+    }
     assert not metric("batch_norm_gap", model.eval(), x)
+
+
+def test_a_large_batch_is_estimated_without_favouring_its_first_position():
+    x = torch.randn(16, 8, 2048)  # the tokens come first
+    x[0] *= 1e-4
+    model = nn.Sequential(nn.LayerNorm(2048))
+    rough, exact = (one_step(model, lambda model: model(x).sum(), measure=measure) for measure in (True, "norms"))
+    assert exact.scalars["norm_eps_share/0"] == pytest.approx(1 / 16, rel=0.01) and not exact.estimated
+    assert rough.scalars["norm_eps_share/0"] < 1 / 16 and "norm_eps_share" in rough.estimated
 
 
 class Scaling(nn.Module):

@@ -101,3 +101,39 @@ def test_the_noise_scale_from_each_examples_gradient_for_the_gains(batch_first):
     small, large = each.square().sum(1).mean(), each.mean(0).square().sum()
     wanted = (small - large) / (1 - 1 / 12) / ((12 * large - small) / 11)
     assert one_step(model, loss, measure="all").scalars["global/noise_scale"] == pytest.approx(float(wanted))
+
+
+def test_two_losses_on_one_batch_are_not_micro_batches():
+    model = mlp()
+    with (
+        pytest.warns(trackdiag.TrackdiagWarning, match="needs gradient accumulation"),
+        trackdiag.watch(model, measure="noise_scale") as monitor,
+    ):
+        output = model(torch.randn(8, 6))
+        output[:, 0].sum().backward(retain_graph=True)
+        output[:, 1].sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0).step()
+    assert "global/noise_scale" not in monitor.latest.scalars
+
+
+def test_a_group_keeps_its_number_when_another_optimizer_steps_first_after_a_resume():
+    model, state = mlp(), None
+    optimizers = [torch.optim.SGD(model[i].parameters(), lr) for i, lr in ((0, 0.1), (2, 0.2))]
+    for order in (optimizers, optimizers[::-1]):
+        with trackdiag.watch(model, every=1, dir="record", strict=True) as monitor:
+            if state:
+                monitor.load_state_dict(state)
+            model.zero_grad()
+            model(torch.randn(8, 6)).sum().backward()
+            for optimizer in order:
+                optimizer.step()
+            state = monitor.state_dict()
+    assert trackdiag.load("record").series("group_lr/0").values.tolist() == [0.1, 0.1]
+
+
+def test_a_sparse_gradient():
+    model = nn.Sequential(nn.Embedding(10, 4, sparse=True))
+    scalars = one_step(
+        model, lambda m: m(torch.tensor([1, 1, 7])).sum(), torch.optim.SparseAdam(model.parameters())
+    ).scalars
+    assert (scalars["adam_eps_share/0.weight"], scalars["adam_rms/0.weight"]) == pytest.approx((0.8, math.sqrt(0.2)))

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -93,6 +94,19 @@ def test_each_head_has_a_feature_rank_and_no_hidden_layer_does():
             return self.value(features) + self.critic(torch.cat([x, self.actor(features).tanh()], 1))
 
     assert set(metric("feature_rank", Agent(), torch.randn(300, 4))) == {"value", "actor.2", "critic.2"}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_block_is_no_output_layer(reentrant):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.block, self.head = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(torch.utils.checkpoint.checkpoint(self.block, self.first(x), use_reentrant=reentrant))
+
+    assert set(metric("feature_rank", Checkpointed(), torch.randn(32, 4))) == {"head"}
 
 
 class Between(nn.Module):

@@ -106,8 +106,8 @@ def test_the_dashboard_command_saves_a_workspace_on_the_presets(stand_in):
     (view,) = stand_in.calls["UpsertView2"]
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     assert [section["name"] for section in sections] == [
-        "Overview", "Gradients", "Parameters", "Activations", "Measurements", "Attribution", "Policy",
-        "Sweep comparison",
+        "Overview", "Gradients", "Parameters", "Activations", "Measurements", "Norms and blocks", "Plasticity",
+        "Optimizer", "Experts", "Attribution", "Policy", "Sweep comparison",
     ]  # fmt: skip
     panels = [panel for section in sections for panel in section["panels"]]
     used = {panel["config"]["panelDefId"].partition("/")[2] for panel in panels if panel["viewType"] == "Vega2"}

@@ -17,14 +17,14 @@ class Peak(Measurement):
 class Assorted(Measurement):
     metrics = (
         Metric("votes", "The share of examples for which each output is the largest.", bounds=(0, 1)),
-        Metric("drift", "The mean of a module's output."),
+        Metric("shift", "The mean of a module's output."),
         Metric("spread", "Values that span six decades."),
         Metric("size", "The norm of a parameter.", scale="log", bounds=(0.01, 100), title="Size", unit="norm"),
     )
 
     def on_forward(self, call):
         output = call.output
-        values = {"drift": output.mean(), "spread": 1000.0 ** -int(call.name)} if call.name.isdigit() else {}
+        values = {"shift": output.mean(), "spread": 1000.0 ** -int(call.name)} if call.name.isdigit() else {}
         if output.shape[1] == 3:
             values["votes"] = torch.bincount(output.argmax(1), minlength=3) / len(output)
         return values

@@ -69,7 +69,7 @@ def test_each_metric_is_on_the_page_with_its_description_and_the_records_values(
     assert [row["row"] for row in cells(charts["size"])][:3] == ["0.weight", "0.bias", "2.weight"]
     scales = {name: charts[name]["spec"]["layer"][0]["encoding"]["color"]["scale"] for name in METRICS}
     assert {name for name, scale in scales.items() if scale.get("type") == "log"} == {"spread", "size"}
-    assert scales["votes"]["domain"] == [0, 1] and scales["drift"]["domainMid"] == 0
+    assert scales["votes"]["domain"] == [0, 1] and scales["shift"]["domainMid"] == 0
     limits = [row["shade"] for row in charts["size"]["spec"]["datasets"]["wandb"] if row["state"] == specs.LIMIT]
     assert limits == [0.01, 100]
 

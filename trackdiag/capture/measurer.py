@@ -35,6 +35,7 @@ class Measurer:
         self._has_modules = True
         self._samples = 0
         self._gave_values: set[str] = set()
+        self._just_answered: set[str] = set()  # those that gave a value or a reason in the latest sample
 
     @property
     def metrics(self) -> list[Metric]:
@@ -66,7 +67,7 @@ class Measurer:
                 returned = run_hook(one.measurement, hook, arguments, keywords)
                 if returned is not None:
                     result = Result(one.name, one.subject(hook), place, hook=hook, sharding=one.measurement._sharding)
-                    if hook == "on_forward" and callable(returned):
+                    if hook in ("on_forward", "on_loss") and callable(returned):
                         result.later = returned
                     else:
                         result.take(returned, self._pools[one.name], one.measurement.totals)
@@ -113,12 +114,13 @@ class Measurer:
         by_measurement: dict[str, list[Result]] = defaultdict(list)
         for result in results:
             by_measurement[result.measurement].append(result)
-        whole, reasons = Outcome(), dict[str, Reason]()
+        whole, reasons, self._just_answered = Outcome(), dict[str, Reason](), set()
         for name in dict.fromkeys([*by_measurement, *(one.name for one in self.having("combine"))]):
             one = self._chosen[name]
             own = self._outcome_of(one, by_measurement[name], step)
             if own.scalars or own.withheld:
                 self._gave_values.add(name)
+                self._just_answered.add(name)
             whole.scalars |= own.scalars
             whole.estimated |= own.estimated
             # Only a user who named the measurement is warned. Otherwise the reason is in the record and on the page.
@@ -156,7 +158,8 @@ class Measurer:
     def unanswered(self, results: Iterable[Result]) -> dict[str, Reason]:
         """Why each measurement that the user asked for has no result. Call it once for each sample, after `outcome`."""
         self._samples += 1
-        answered = {result.measurement for result in results}
+        answered = {result.measurement for result in results} - {one.name for one in self.having("combine")}
+        answered |= self._just_answered
         reasons = {name: self._why_empty(one, name in answered) for name, one in self._chosen.items() if one.asked_for}
         return {name: reason for name, reason in reasons.items() if reason is not None} | self._failed_on_host
 

@@ -17,6 +17,7 @@ from trackdiag.capture.clock.scaling import LossScale, skips_its_step
 from trackdiag.capture.clock.schedule import Schedule
 from trackdiag.capture.clock.unseen_steps import UnseenSteps
 from trackdiag.capture.collector import SampleCollector
+from trackdiag.capture.groups import Groups
 from trackdiag.capture.hooks.pass_hooks import PassHooks
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.measurer import Measurer
@@ -56,7 +57,7 @@ class Sampler:
     ) -> None:
         self._layers, self._options, self._measurer, self._notices = layers, options, measurer, notices
         self._on_step = on_step
-        self._counter = StepCounter(layers)
+        self._counter, self._groups = StepCounter(layers), Groups(layers)
         self._schedule = Schedule(layers, optimizers, options.every, self._counter)
         self._collector = SampleCollector(self._is_whole, on_sample)
         self.loss_scale = LossScale(options.scaler)
@@ -85,11 +86,11 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         counts = self._counter.state_dict(self._steps.optimizers)
-        measured = {"measurements": self._measurer.state_dict()}
+        measured = {"measurements": self._measurer.state_dict(), **self._groups.state_dict()}
         return counts | self._schedule.state_dict() | self.loss_scale.state_dict() | measured
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for part in (self._counter, self._schedule, self.loss_scale):
+        for part in (self._counter, self._schedule, self.loss_scale, self._groups):
             part.load_state_dict(state)
         if self.step:
             self._measurer.load_state_dict(state.get("measurements", {}))
@@ -202,8 +203,7 @@ class Sampler:
                 reader.sample.estimated["update"] = _FROM_THE_INNER_STEP
         self._reader = reader
         self.loss_scale.note(optimizer, reader.sample)
-        earlier = (other for other in self._steps.optimizers if other.active and other.number < tracked.number)
-        reader.before_step(optimizer, max(self.step, reader.sample.step), sum(other.groups for other in earlier))
+        reader.before_step(optimizer, max(self.step, reader.sample.step), self._groups.of(optimizer))
         leads = reader.sample.step > self.step
         call.when_gradients_are_ready(lambda: reader.read_passes(hooks, with_saliency=leads))
 

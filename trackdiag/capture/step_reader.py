@@ -21,6 +21,7 @@ from trackdiag.capture.reducing import PieceRows, reduce_named
 from trackdiag.capture.sample import ACTIVATIONS, NO_SCALER, OptimizerSample
 from trackdiag.capture.updates import Updates
 from trackdiag.core.notices import Notices, Reason
+from trackdiag.core.records import SIGNALS
 from trackdiag.measurements.arguments import Group
 from trackdiag.measurements.catalog import BACKWARD_HOOKS
 from trackdiag.measurements.values import WEIGHT_HOOKS
@@ -122,12 +123,9 @@ class StepReader:
         measure_weights(own, self._measurer, [one for one in able if one not in of_all], self.sample)
         measure_weights(trained if leads else {}, self._measurer, of_all, self.sample)
 
-    def before_step(self, optimizer: Optimizer, clock: int, first_group: int) -> None:
+    def before_step(self, optimizer: Optimizer, clock: int, groups: dict[int, Group]) -> None:
         sample, ownership = self.sample, self._ownership
-        names = {id(parameter): name for name, parameter in self._layers.parameters.items()}
-        for number, group in enumerate(optimizer.param_groups, first_group):
-            if own := [names[id(parameter)] for parameter in group["params"] if id(parameter) in names]:
-                sample.groups[number] = Group(None if group.get("lr") is None else float(group["lr"]), own)
+        sample.groups = groups
         rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
         if rates:
             sample.scalars["global/lr"] = float(max(rates))
@@ -195,9 +193,8 @@ class StepReader:
             self._read_activations(hooks, [self._running])
         if sample.loss_scale != 1 and self._options.scaler is None:
             # A fused optimizer tells the scale at the step, in time for the signals but too late for these hooks.
-            scaled = {r.measurement for r in sample.results if r.hook in ("on_backward", "on_gradient")}
-            for name in scaled:
-                sample.withhold(name, NO_SCALER)
+            for subject in self._measurer.subjects(["on_backward", "on_gradient"]).difference(SIGNALS):
+                sample.withhold(subject, NO_SCALER)
         with torch_private.unobserved():
             sample.results = self._measurer.settled(sample.results)
         for name, reason in list(self._measurer.dropped.items()):

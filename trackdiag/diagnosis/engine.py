@@ -10,12 +10,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from trackdiag.core.clock import clock_of
 from trackdiag.core.observations import BATCH, Observation, all_clear
 from trackdiag.core.records import SKIPS_IN_A_ROW, Finding, Report, loss_key
-from trackdiag.diagnosis.recent_history import FIRST_REPORTS, FIRST_VALUES, LAST_REPORTS, LAST_VALUES, RecentHistory
+from trackdiag.diagnosis.recent_history import (
+    FIRST_REPORTS,
+    FIRST_VALUES,
+    LAST_REPORTS,
+    LAST_VALUES,
+    RecentHistory,
+    lowest_level,
+)
 from trackdiag.diagnosis.rules.base import BuiltInRule
 from trackdiag.diagnosis.rules.catalog import BUILT_IN
 from trackdiag.diagnosis.rules.logged import STEPS_AFTER_A_SPIKE
@@ -116,7 +121,7 @@ class Diagnosis:
             for step, value in record.logged.ends(key, FIRST_VALUES, LAST_VALUES):
                 self._history.logged.add(step, {key: value})
         if (loss := loss_key(record.logged)) is not None:
-            self._history.logged.reached(loss, float(np.fmin.reduce(record.logged[loss].values)))
+            self._history.logged.reached(loss, lowest_level(record.logged[loss].values))
 
     def _check(self, built_in: bool = True) -> tuple[Finding, ...]:
         known = len(self.findings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from trackdiag.core.records import Report, Series, loss_key
 FIRST_REPORTS, LAST_REPORTS = 7, 9
 FIRST_VALUES, LAST_VALUES = 50, 1000
 _MOST_KEYS = 1000
+_SUSTAINED = 3  # values in a row, so that one easy batch is not taken for the level of the loss
 
 
 class RecentHistory:
@@ -144,6 +145,17 @@ class RecentHistory:
         return 1 - recent / start if np.isfinite(recent) and start > 0 else -np.inf
 
 
+def lowest_level(values: np.ndarray) -> float:
+    """The lowest level that three values in a row have reached.
+
+    >>> lowest_level(np.array([5.0, 0.0, 4.0, 3.0, 2.0, 3.0]))
+    3.0
+    """
+    if len(values) < _SUSTAINED:
+        return np.inf
+    return float(np.fmin.reduce(np.lib.stride_tricks.sliding_window_view(values, _SUSTAINED).max(1)))
+
+
 def of_a_policy(keys: Iterable[str]) -> bool:
     """Whether these logged keys are those of an RL run."""
     return any(key.startswith(("policy/", "episode/")) for key in keys)
@@ -171,6 +183,7 @@ class _Logged(Mapping[str, Series]):
         self._points: dict[str, tuple[list[tuple[int, float]], deque[tuple[int, float]]]] = {}
         self._built: dict[str, Series] = {}
         self._lowest: dict[str, float] = {}
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_SUSTAINED))
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         for key, value in values.items():
@@ -181,14 +194,17 @@ class _Logged(Mapping[str, Series]):
                     newest.pop()
                 (first if len(first) < FIRST_VALUES else last).append((step, value))
                 self._built.pop(key, None)
-                self.reached(key, value)
+                recent = self._recent[key]
+                recent.append(value)
+                if len(recent) == _SUSTAINED:
+                    self.reached(key, max(recent))
 
     def reached(self, key: str, value: float) -> None:
         if value < self.lowest(key):
             self._lowest[key] = value
 
     def lowest(self, key: str) -> float:
-        """The lowest value of the whole run, also if it is no longer kept."""
+        """`lowest_level` of the whole run, also of the values that are no longer kept."""
         return self._lowest.get(key, np.inf)
 
     def __getitem__(self, key: str) -> Series:

@@ -126,8 +126,11 @@ class Measurement:
         """Measure the loss's gradient for `call.output`, with any loss scale divided out and without padding."""
         return None
 
-    def on_loss(self, call: LossCall) -> Values:
-        """Measure a call of one of `losses`, for `global/` metrics. They are kept if the step trains on that loss."""
+    def on_loss(self, call: LossCall) -> Values | Callable[[Tensor], Values]:
+        """Measure a call of one of `losses`, for `global/` metrics. They are kept if the step trains on that loss.
+
+        To learn which positions of an unreduced loss count, return a function of the gradient for `call.output`.
+        """
         return None
 
     def on_gradient(self, name: str, grad: Tensor) -> Values:

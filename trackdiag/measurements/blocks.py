@@ -10,7 +10,7 @@ from torch import nn
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
-from trackdiag.measurements.subsampling import FIRST_EXAMPLES, first_examples, sum_of_squares, widened
+from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, sum_of_squares, widened
 
 _STACKS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -20,7 +20,7 @@ class Blocks(Measurement):
 
     A block is a module with layers of its own, which is an item of an `nn.Sequential` or `nn.ModuleList` or a child of
     the model, and whose first input has its output's shape. A block that writes over its input is left out.
-    Unless you ask for `norms`, both ratios are estimated from the first examples of a large batch.
+    Unless you ask for `norms`, both ratios are estimated from a few examples of a large batch.
     """
 
     metrics = (
@@ -58,14 +58,14 @@ class Blocks(Measurement):
         first = next(call.module.children())
         if getattr(first, "inplace", False) or whole.input.data_ptr() == whole.output.data_ptr():
             return None
-        given, output = (own if self._exact else first_examples(call, own) for own in (given, call.output))
+        given, output = (own if self._exact else some_examples(call, own) for own in (given, call.output))
         output = widened(output)
         others = [dim for dim in range(output.ndim) if dim != call.channel_dim % output.ndim]
         added, channels = sum_of_squares(output - given), (output * output).sum(others)
         found = {"added": added, "given": sum_of_squares(given), "channels": channels}
         if output.shape == call.output.shape:
             return found
-        return {**found, "branch_ratio": Estimated(FIRST_EXAMPLES), "outlier_ratio": Estimated(FIRST_EXAMPLES)}
+        return {**found, "branch_ratio": Estimated(SOME_EXAMPLES), "outlier_ratio": Estimated(SOME_EXAMPLES)}
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         median = np.median(rms := np.sqrt(totals["channels"]))

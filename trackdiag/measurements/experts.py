@@ -13,7 +13,7 @@ from torch import Tensor
 from trackdiag.core.metrics import Metric
 from trackdiag.core.notices import InputError
 from trackdiag.measurements.arguments import ModuleCall, is_dense
-from trackdiag.measurements.base import Measurement, TotalPool, Values, Withheld
+from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values, Withheld
 from trackdiag.measurements.subsampling import widened
 from trackdiag.torch_access import nested
 
@@ -22,6 +22,7 @@ _TOP_KS = ("top_k", "topk", "k", "num_experts_per_tok")
 _NO_TOP_K = Withheld(
     "it is not known how many experts each token goes to. Pass measure=trackdiag.Experts(top_k=...) to say so"
 )
+_FROM_SCORES = Estimated("from the router's highest scores, without any noise, bias or capacity that is applied later")
 
 
 class Experts(Measurement):
@@ -101,6 +102,7 @@ class Experts(Measurement):
             return found | {"tokens": _counts(call.unpadded(chosen[0]).reshape(len(logits), -1), count, top_k)}
         if top_k is None:
             return found | {"expert_load": _NO_TOP_K}
+        found["expert_load"] = found["expert_imbalance"] = _FROM_SCORES
         return found | {"tokens": _counts(logits.topk(min(top_k, count)).indices, count, min(top_k, count))}
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,12 +15,13 @@ from torch import Tensor, nn
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, WholeStep
-from trackdiag.measurements.base import Measurement, TotalPool, Values
+from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
 from trackdiag.measurements.norm_layers import is_a_norm
-from trackdiag.torch_access import nested
+from trackdiag.torch_access import nested, torch_private
 
-_MOST_ROWS = 256
-_MOST_HELD, _FEW_ROWS = 1024, 16  # once a layer's calls in a step have left that many rows, later ones leave few
+_MOST_ROWS, _MOST_COLUMNS = 256, 4096
+_FEW_ROWS = 16  # of each further call, once a layer's calls in a step have given the most
+_SOME_COLUMNS = Estimated(f"from at most {_MOST_COLUMNS:,} of a wider layer's features")
 
 
 class FeatureRank(Measurement):
@@ -60,20 +62,21 @@ class FeatureRank(Measurement):
         self._held: Counter[str] = Counter()
 
     def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
-        if call.grad_fn is None:
+        if call.grad_fn is None or torch_private.in_backward():  # a recomputed block is cut off from those after it
             return None
         if self._held and next(call.module.parameters(recurse=False), None) is not None:
             self._mark_sources(call)
         if not isinstance(call.module, nn.Linear) or call.name in self._hidden:
             return None
-        if _is_inside_a_block(call):
+        if _is_followed(call) or _is_inside_a_block(call):
             self._hidden.add(call.name)
             return None
         if (features := call.input) is None:
             return None
         most = -(-_MOST_ROWS // (dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1))
-        most = max(most, _FEW_ROWS) if self._held[call.name] < _MOST_HELD else _FEW_ROWS
-        rows = _spaced_rows(features.reshape(-1, features.shape[-1]), most)
+        most = max(most, _FEW_ROWS) if self._held[call.name] < most else _FEW_ROWS
+        stride = -(-features.shape[-1] // _MOST_COLUMNS)
+        rows = _spaced_rows(features.reshape(-1, features.shape[-1])[:, ::stride], most)
         self._held[call.name] += len(rows)
         kept = call.grad_fn.metadata[id(self)] = _Candidate(call, rows)
         return functools.partial(self._at_the_step, kept)
@@ -81,7 +84,9 @@ class FeatureRank(Measurement):
     def _at_the_step(self, kept: _Candidate) -> Values:
         self._held.clear()
         rows, kept.rows = kept.rows, None
-        return None if rows is None or kept.name in self._hidden else {"features": rows}
+        if rows is None or kept.name in self._hidden:
+            return None
+        return {"features": rows, "feature_rank": _SOME_COLUMNS if kept.width > _MOST_COLUMNS else None}
 
     def _mark_sources(self, call: ModuleCall) -> None:
         """Walk the graph back from this layer's inputs. The layers that it comes to are hidden ones."""
@@ -115,8 +120,8 @@ class FeatureRank(Measurement):
 class _Candidate:
     """The input of a layer that may turn out to be an output layer."""
 
-    def __init__(self, call: ModuleCall, rows: Tensor) -> None:
-        self.name, self.is_narrow = call.name, _is_narrow(call)
+    def __init__(self, call: Any, rows: Tensor) -> None:
+        self.name, self.is_narrow, self.width = call.name, _is_narrow(call), call.module.in_features
         self.rows: Tensor | None = rows
 
     def ends_a_network(self, reader: ModuleCall) -> bool:
@@ -128,6 +133,14 @@ class _Candidate:
 def _is_narrow(call: ModuleCall) -> bool:
     layer: Any = call.module
     return 8 * layer.out_features <= layer.in_features
+
+
+def _is_followed(call: ModuleCall) -> bool:
+    """Whether a later item of its `nn.Sequential` has parameters. `exclude` may keep that one from being seen."""
+    if not isinstance(parent := call.parents[-1], nn.Sequential):
+        return False
+    later = itertools.takewhile(lambda item: item is not call.module, reversed(list(parent)))
+    return any(next(item.parameters(), None) is not None for item in later)
 
 
 def _is_inside_a_block(call: ModuleCall) -> bool:
@@ -142,7 +155,7 @@ def _is_inside_a_block(call: ModuleCall) -> bool:
 def _spaced_rows(rows: Tensor, most: int) -> Tensor:
     if len(rows) <= most:
         return rows.clone()
-    return rows[torch.linspace(0, len(rows) - 1, most, device=rows.device).round().long()]
+    return rows[torch.arange(most, device=rows.device) * (len(rows) - 1) // (most - 1)]
 
 
 def _rank(features: Any) -> float:

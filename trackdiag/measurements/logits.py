@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from trackdiag.measurements.subsampling import widened
 
 _MOST_LOGITS = 1 << 21  # read at once, or by default in all
 _MASKED = -1e4  # a logit under this stands for a class that is ruled out
+_KEEP_THE_ORDER = ("View", "UnsafeView", "ReshapeAlias", "Clone", "ToCopy")
+_SOME = "from evenly spaced positions"
 
 
 class Logits(Measurement):
@@ -46,36 +49,64 @@ class Logits(Measurement):
     def __init__(self, exact: bool = True) -> None:
         self._exact = exact
 
-    def on_loss(self, call: LossCall) -> Values:
-        given = call.arguments["input"]
+    def on_loss(self, call: LossCall) -> Values | Callable[[Tensor], Values]:
+        given, target = call.arguments["input"], call.arguments.get("target")
         if not is_dense(given):
             return {"global/log_z": Withheld("the logits are sharded over ranks")} if given.numel() else None
-        if call.function == "log_softmax":
-            node: Any = call.output.grad_fn
-            if given.ndim > 1 and call.arguments.get("dim") in (None, 1, 1 - given.ndim):
-                node.metadata[id(self)] = self._by_position(given.detach())
+        if target is None:
+            self._note_log_softmax(call)
             return None
-        if call.function == "cross_entropy":
-            found = self._by_position(given.detach()[None] if given.ndim == 1 else given.detach())
-        elif given.grad_fn is None or (found := given.grad_fn.metadata.get(id(self))) is None:
+        logits = given.detach()[None] if given.ndim == 1 else given.detach()
+        found = self._by_position(logits) if call.function == "cross_entropy" else self._noted(given.grad_fn)
+        positions = logits.numel() // logits.shape[1]
+        if found is None or found.positions != positions:
             return None
-        (both, stride), target = found, call.arguments["target"]
-        if target.is_floating_point():  # probabilities, of which none is ignored
-            counts = torch.ones_like(both[0], dtype=torch.bool)
-        else:
-            counts = target.reshape(-1)[::stride] != call.arguments.get("ignore_index", -100)
-        count = counts.sum()
-        log_z, mean = torch.where(counts, both, 0).sum(1) / count
-        values = {"global/log_z": (log_z, count), "global/logit_mean": (mean, count)}
-        how = f"from one position in {stride}"
-        return values if stride == 1 else {name: Estimated(how, value) for name, value in values.items()}
+        counts = torch.ones_like(found.log_z, dtype=torch.bool)
+        if not target.is_floating_point():
+            counts = found.of(target) != call.arguments.get("ignore_index", -100)
+        if call.output.numel() == positions > 1:  # a mask may yet be applied to the loss
+            return lambda grad: found.means(counts & (found.of(grad) != 0))
+        return found.means(counts)
 
-    def _by_position(self, logits: Tensor) -> tuple[Tensor, int]:
-        """log Z and the mean logit of every `stride`-th position, and that stride."""
-        rows = logits.movedim(1, -1).reshape(-1, logits.shape[1])
-        stride = 1 if self._exact or len(rows) == 1 else -(-rows.numel() // _MOST_LOGITS) | 1
-        parts = []
-        for part in map(widened, rows[::stride].split(max(1, _MOST_LOGITS // rows.shape[1]))):
+    def _note_log_softmax(self, call: LossCall) -> None:
+        logits, dim = call.arguments["input"].detach(), call.arguments.get("dim")
+        node: Any = call.output.grad_fn
+        if logits.ndim > 1 and dim in (-1, logits.ndim - 1):
+            node.metadata[id(self)] = self._by_position(logits.flatten(0, -2))
+        elif logits.ndim > 1 and dim in (None, 1):
+            node.metadata[id(self)] = self._by_position(logits)
+
+    def _noted(self, node: Any) -> _Positions | None:
+        while node is not None and node.name().startswith(_KEEP_THE_ORDER):
+            node = node.next_functions[0][0]
+        return None if node is None else node.metadata.get(id(self))
+
+    def _by_position(self, logits: Tensor) -> _Positions:
+        """The classes are the second dimension."""
+        rows = len(logits)
+        stride = 1 if self._exact or rows == 1 else -(-logits.numel() // _MOST_LOGITS) | 1
+        log_z, mean = [], []
+        for part in map(widened, logits[::stride].split(max(1, _MOST_LOGITS * rows // logits.numel()))):
             possible = part > _MASKED
-            parts.append(torch.stack([part.logsumexp(1), torch.where(possible, part, 0).sum(1) / possible.sum(1)]))
-        return torch.cat(parts, 1), stride
+            log_z.append(part.logsumexp(1).flatten())
+            mean.append((torch.where(possible, part, 0).sum(1) / possible.sum(1)).flatten())
+        return _Positions(torch.cat(log_z), torch.cat(mean), logits.numel() // logits.shape[1], rows, stride)
+
+
+class _Positions(NamedTuple):
+    """log Z and the mean logit at the positions in every `stride`-th of the logits' `rows`."""
+
+    log_z: Tensor
+    mean: Tensor
+    positions: int
+    rows: int
+    stride: int
+
+    def of(self, for_each_position: Tensor) -> Tensor:
+        return for_each_position.reshape(self.rows, -1)[:: self.stride].flatten()
+
+    def means(self, counts: Tensor) -> Values:
+        count = counts.sum()
+        log_z, mean = torch.where(counts, torch.stack([self.log_z, self.mean]), 0).sum(1) / count
+        values = {"global/log_z": (log_z, count), "global/logit_mean": (mean, count)}
+        return values if self.stride == 1 else {name: Estimated(_SOME, value) for name, value in values.items()}

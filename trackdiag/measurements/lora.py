@@ -18,6 +18,7 @@ class Lora(Measurement):
 
     It reads the weights as the forward pass used them, and does not form BA: its squared norm is the sum of the
     elementwise product of B'B and AA'. Several active adapters count together. Quantised base weights are withheld.
+    DoRA's rescaling of the rows is not counted.
     """
 
     metrics = (

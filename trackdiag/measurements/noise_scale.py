@@ -54,7 +54,7 @@ class NoiseScale(Measurement):
     )
     totals: Mapping[str, TotalPool] = {
         "batch": "mean",
-        **dict.fromkeys(("passes", "pass_squares", "examples", "example_squares", "gain_gradient"), "sum"),
+        **dict.fromkeys(("calls", "passes", "pass_squares", "examples", "example_squares", "gain_gradient"), "sum"),
     }
     if_empty = "it needs gradient accumulation, several ranks under DDP, or a LayerNorm, RMSNorm or GroupNorm layer"
     pure = True
@@ -67,7 +67,7 @@ class NoiseScale(Measurement):
         whole = call.padded or call
         if not whole.is_dense or whole.output.ndim < 2 or next(call.module.parameters(), None) is None:
             return None
-        return {"batch": whole.output.shape[_batch_dim(whole)]}
+        return {"batch": whole.output.shape[_batch_dim(whole)], "calls": 1}
 
     def on_gradient(self, name: str, grad: Tensor) -> Values:
         return {"passes": 1, "pass_squares": sum_of_squares(grad)}
@@ -136,7 +136,8 @@ def _batch_dim(call: ModuleCall) -> int:
 def _of_passes(step: WholeStep, batch: float) -> _TwoSizes | None:
     own = {name: totals for name, totals in step.totals if "passes" in totals and name in step.grad_norms}
     passes = max((float(totals["passes"]) for totals in own.values()), default=0)
-    if passes < 2 or step.ranks is None:
+    forward_passes = max(float(totals.get("calls", 0)) for _, totals in step.totals)
+    if not 2 <= passes <= forward_passes or step.ranks is None:  # two losses on one batch are not two micro-batches
         return None
     # Each rank adds up its passes, and the ranks are averaged.
     small = sum(float(totals["pass_squares"]) for totals in own.values()) * passes / step.ranks**2

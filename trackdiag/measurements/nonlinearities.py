@@ -61,8 +61,9 @@ class NonlinearityMeasurement(Measurement):
         if type(module).__module__.startswith("torch.") or next(module.children(), None) is not None:
             return False
         whole = call.padded or call
-        source = whole.args[0].grad_fn if whole.args and isinstance(whole.args[0], Tensor) else None
-        return all(own.ndim < 2 for own in module.parameters()) and _is_an_activation(call.grad_fn, source)
+        if len(whole.args) != 1 or whole.kwargs or not isinstance(given := whole.args[0], Tensor):
+            return False
+        return all(own.ndim < 2 for own in module.parameters()) and _is_an_activation(call.grad_fn, given.grad_fn)
 
     def between_modules(self, call: ModuleCall) -> Values:
         """Finds a function such as `F.relu` in the graph. A ReLU is also looked for behind pooling and dropout."""

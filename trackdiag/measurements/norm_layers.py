@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trackdiag.measurements.arguments import ModuleCall, is_dense
 from trackdiag.measurements.subsampling import widened
+from trackdiag.torch_access import isolation
 
 _NAMED_AS_A_NORM = re.compile(r"(?i)(rms|layer)_?norm")
 _EPS_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon", "_eps")
@@ -92,9 +95,11 @@ def _best_fit(call: ModuleCall) -> tuple[Formula | None, bool]:
 
     This waits for the device, once for each hand-written layer. It also returns whether the call could tell.
     """
-    given, eps = call.input, _eps_of(call)
+    given = call.input
     tensors = dict(call.module.named_parameters(recurse=False))
-    if given is None or eps is None or given.shape != call.output.shape or not all(map(is_dense, tensors.values())):
+    if given is None or given.shape != call.output.shape or not all(map(is_dense, tensors.values())):
+        return None, True
+    if (eps := _eps_of(call.module, given)) is None:
         return None, True
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (given, call.output, *tensors.values()))
     fits: list[tuple[float, Formula | None]] = []
@@ -118,13 +123,24 @@ def _best_fit(call: ModuleCall) -> tuple[Formula | None, bool]:
     return (best if error < max(1e-3, 3 * coarsest) else None), bool(call.output.any())
 
 
-def _eps_of(call: ModuleCall) -> float | None:
-    module = call.module
+def _eps_of(module: nn.Module, given: Tensor) -> float | None:
+    """From an attribute, or else from how the layer's output shrinks once its input is small."""
     for name in _EPS_ATTRIBUTES:
         if isinstance(value := getattr(module, name, None), float | int):
             return float(value)
-    constants = getattr(getattr(module.forward, "__code__", None), "co_consts", ())
-    written = {value for value in constants if isinstance(value, float) and 0 < value <= 1e-3}
-    if not written and call.grad_fn is not None and "LayerNorm" in call.grad_fn.name():
-        return 1e-5  # it calls F.layer_norm, and leaves eps at its default
-    return written.pop() if len(written) == 1 else None
+    shape = (1, *given.shape[1:]) if given.ndim > 1 else given.shape
+    signs = torch.from_numpy(1 - 2 * (np.indices(shape).sum(0) % 2)).to(given)  # a variance of 1 along any dimension
+    sizes = [4.0**power for power in range(3, -14, -1) if 16.0**power > torch.finfo(given.dtype).tiny]
+    try:
+        with isolation.random_state_restored():
+            # The difference leaves the bias out. It is 2 * gain * size / sqrt(size^2 + eps).
+            spans = [
+                float((module.forward(size * signs) - module.forward(-size * signs)).float().norm()) for size in sizes
+            ]
+    except Exception:  # it takes more arguments
+        return None
+    size, span = min(zip(sizes[1:], spans[1:], strict=True), key=lambda pair: abs(pair[1] - 0.7 * spans[0]))
+    if not 0 < span < spans[0] < math.inf:
+        return None
+    squared = (span / spans[0]) ** 2
+    return float(f"{(1 - squared) / (squared / size**2 - 1 / sizes[0] ** 2):.2g}")

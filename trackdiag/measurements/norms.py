@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Estimated, Measurement, Values, Withheld
 from trackdiag.measurements.norm_layers import formula_of, is_a_norm
-from trackdiag.measurements.subsampling import FIRST_EXAMPLES, first_examples
+from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, widened
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_MOSTLY_THIS_BATCH = Withheld(
+    "the momentum is over 0.5, so the running means are mostly those of the last batch. In torch, unlike Keras, the "
+    "momentum is the weight of the new batch, and is usually 0.1"
+)
 
 
 class Norms(Measurement):
@@ -22,7 +25,7 @@ class Norms(Measurement):
     The first three divide by sqrt(v + eps), where v is the variance, or for RMSNorm the mean square. A hand-written
     layer counts if its class's name holds LayerNorm or RMSNorm and its output fits one of those formulas. A BatchNorm
     is measured in training mode, after it has updated its running statistics, and on all that it sees, padding too.
-    Unless you ask for this measurement, the first three are estimated from the first examples of a large batch.
+    Unless you ask for this measurement, the first three are estimated from a few examples of a large batch.
     """
 
     metrics = (
@@ -51,6 +54,15 @@ class Norms(Measurement):
             unit="running stds",
             section="Norms and blocks",
         ),
+        Metric(
+            "batch_norm_scale_gap",
+            "The same for the standard deviations, as the RMS over channels of the log of the batch's over the running "
+            "one. At 0.7, evaluation scales a channel by half or twice as much as training does.",
+            scale="log",
+            title="BatchNorm: batch against running std",
+            unit="|log ratio|",
+            section="Norms and blocks",
+        ),
     )
     if_empty = ""
     pure = True
@@ -65,24 +77,33 @@ class Norms(Measurement):
             return None
         formula = formula_of(call)
         if formula is None:
-            why = Withheld(f"{type(call.module).__name__} has no eps, or its output fits neither LayerNorm nor RMSNorm")
+            why = Withheld(
+                f"{type(call.module).__name__} is named as a norm, but its output fits neither LayerNorm nor RMSNorm"
+            )
             return {"norm_scale": why, "norm_eps_share": why}
         # A norm over several dimensions mixes the positions, so the padding is a part of what it divides by.
         call = call.padded or call if formula.groups or formula.dim < -1 else call
         if (given := call.input) is None:
             return None
-        some = given if self._exact or given.ndim == -formula.dim else first_examples(call, given)
+        some = given if self._exact or given.ndim == -formula.dim else some_examples(call, given)
         squares = formula.squared_divisor(formula.grouped(some))
         share, count = (formula.eps / squares).mean(), squares.numel() * given.numel() / some.numel()
         found = {"norm_scale": (squares.sqrt_().mean(), count), "norm_eps_share": (share, count)}
         if some.shape == given.shape:
             return found
-        return {name: Estimated(FIRST_EXAMPLES, value) for name, value in found.items()}
+        return {name: Estimated(SOME_EXAMPLES, value) for name, value in found.items()}
 
 
 def _gap(call: ModuleCall) -> Values:
     layer: Any = call.module
     if not layer.training or layer.running_mean is None or (given := call.input) is None:
         return None
-    means = given.mean([0, *range(2, given.ndim)], dtype=torch.promote_types(given.dtype, torch.float32))
-    return {"batch_norm_gap": ((means - layer.running_mean).square() / (layer.running_var + layer.eps)).mean().sqrt()}
+    if (layer.momentum or 0) > 0.5:
+        return dict.fromkeys(("batch_norm_gap", "batch_norm_scale_gap"), _MOSTLY_THIS_BATCH)
+    given, others = widened(given), [0, *range(2, given.ndim)]
+    means, running = given.mean(others, keepdim=True), layer.running_var + layer.eps
+    ratios = ((given - means).square_().mean(others) + layer.eps) / running
+    return {
+        "batch_norm_gap": ((means.flatten() - layer.running_mean).square() / running).mean().sqrt(),
+        "batch_norm_scale_gap": ratios.log().square().mean().sqrt() / 2,
+    }

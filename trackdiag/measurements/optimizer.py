@@ -26,8 +26,8 @@ class Optimizer(Measurement):
     With v the bias-corrected second moment after the step, an element with sqrt(v) < eps hardly moves (Wortsman et al.
     2023, arXiv 2309.14322). `adam_rms` is sqrt(mean(g^2 / max(v, eps^2))), for the gradient g that the optimizer got
     (Wortsman et al. 2023, arXiv 2304.13013). Groups are numbered through the optimizers, in the order of their first
-    steps. Unless you ask for this measurement, it leaves out biases and gains, and estimates a matrix with over
-    65,536 values from 16,384 of them.
+    steps. Unless you ask for this measurement, it leaves out biases and gains, and estimates a matrix with over 65,536
+    values from 16,384 of them.
     """
 
     metrics = (
@@ -85,7 +85,7 @@ class Optimizer(Measurement):
         is_on_a_device = isinstance(step, Tensor) and not step.is_cpu  # as a fused Adam's is. Reading it would wait.
         correction = 1 - float(group["betas"][1]) ** (step if is_on_a_device else float(step))
         floor = group["eps"] ** 2 * correction + _LEAST_FLOOR
-        tensors = (moment,) if param.grad is None else (moment, param.grad)
+        tensors = (moment,) if param.grad is None or param.grad.is_sparse else (moment, param.grad)
         count, under, squares = 0, [], []
         for second, *grad in subsampling.pieces(tensors, self._exact):
             second = subsampling.widened(second)
@@ -93,6 +93,10 @@ class Optimizer(Measurement):
             under.append(torch.lt(second, floor, out=torch.empty_like(second)).sum())  # booleans are slow to add up
             for own in map(subsampling.widened, grad):
                 squares.append(torch.dot(own / second.clamp(min=floor), own))
+        if param.grad is not None and param.grad.is_sparse:  # as a dense one, it would be as large as the embedding
+            rows = param.grad.coalesce()
+            whole = (rows.values().square() / moment.sparse_mask(rows).values().clamp(min=floor)).sum()
+            squares.append(whole * count / moment.numel())
         found: dict[str, Any] = {"elements": count, "under_eps": subsampling.added(under)}
         if count < moment.numel():
             found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.SPACED)

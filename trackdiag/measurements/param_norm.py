@@ -15,6 +15,7 @@ class ParamNorm(Measurement):
     """Takes the norm of all trainable parameters together, before any optimizer's step.
 
     A parameter that `include` or `exclude` leaves out counts if an optimizer holds it, so a target network does not.
+    A network that your loop freezes during that step, as some GANs do, is left out.
     """
 
     metrics = (

@@ -74,7 +74,8 @@ class Plasticity(Measurement):
         values, source = subsampling.flat(param.value), [*param.shard, param.value.numel()]
         now = subsampling.spaced(values, _MOST_KEPT).float()
         origin = self._origins.get(param.name)
-        if origin is None or (origin.source != source and not param.shard):  # a layer may be replaced by a wider one
+        if origin is None or (origin.source != source and not any(param.shard)):
+            self._began_late |= origin is not None  # the layer has been resized, or sharded in another way
             origin = self._origins[param.name] = _Origin(now.clone(memory_format=torch.contiguous_format), source)
         # A state holds one rank's shards. After a resume, the other ranks have nothing to compare with.
         if origin.source != source or not param.trainable:
@@ -82,7 +83,7 @@ class Plasticity(Measurement):
         first = origin.values = origin.values.to(now.device)
         found: dict[str, Any] = {"moved": torch.dot(moved := now - first, moved), "first": torch.dot(first, first)}
         if self._began_late:
-            found["drift"] = Estimated("from the weights at the resume, since the earlier run kept no first ones")
+            found["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
         elif len(now) < len(values) or param.shard:
             found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor or shard")
         return found
@@ -93,7 +94,7 @@ class Plasticity(Measurement):
         products, count = [], 0
         # An angle from a cosine would lose all that is under 3e-4 in float32, so it comes from the step itself.
         for before, after in subsampling.pieces(param.pair, self._exact):
-            weights = before.double() if self._exact and not before.is_mps else before.contiguous()
+            weights = before if before.is_mps else before.double()
             step = after - weights
             products.append(torch.stack([torch.dot(weights, weights), torch.dot(weights, step), torch.dot(step, step)]))
             count += before.shape[0]

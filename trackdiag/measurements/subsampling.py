@@ -13,7 +13,7 @@ from trackdiag.measurements.arguments import ModuleCall
 
 WHOLE_UP_TO, SUBSAMPLE = 1 << 16, 1 << 14  # values
 SPACED = "from evenly spaced values of each large matrix"
-FIRST_EXAMPLES = "from the first examples of each large batch"
+SOME_EXAMPLES = "from a few examples of each large batch"
 _CHUNK = 1 << 18
 
 
@@ -46,15 +46,17 @@ def pieces(tensors: tuple[Tensor, ...], exact: bool) -> Iterator[tuple[Tensor, .
         yield tuple(spaced(vector, SUBSAMPLE) for vector in vectors)
 
 
-def first_examples(call: ModuleCall, values: Tensor) -> Tensor:
+def some_examples(call: ModuleCall, values: Tensor) -> Tensor:
     """Of a call's input or output, if that is large, the fewest whole examples that hold `SUBSAMPLE` values.
 
-    Evenly spaced positions would not do, since a language model's first token is unlike all others.
+    A language model's first token is unlike all others, so evenly spaced positions would not do. Nor would the start of
+    the first dimension, which in some models is that of the tokens.
     """
-    if values.numel() <= WHOLE_UP_TO:
+    if values.numel() <= WHOLE_UP_TO or values.ndim < 2:
         return values
     if call.lengths is None:
-        return values[: -(-SUBSAMPLE * values.shape[0] // values.numel())] if values.ndim > 1 else values
+        count = -(-SUBSAMPLE * values.shape[0] // values.numel())
+        return values.narrow(0, (values.shape[0] - count + 1) // 2, count)
     least = SUBSAMPLE * values.shape[call.token_dim] / values.numel()
     return values.narrow(call.token_dim, 0, next(end for end in itertools.accumulate(call.lengths) if end >= least))
 
@@ -71,7 +73,7 @@ def added(parts: list[Tensor]) -> Tensor:
 
 def sum_of_squares(tensor: Tensor) -> Tensor:
     """In chunks, since one long sum in float32 loses digits."""
-    values = flat(tensor)
+    values = flat(tensor.coalesce().values() if tensor.is_sparse else tensor)
     if values.shape[0] <= _CHUNK:
         return torch.dot(wide := widened(values), wide)
     return added([sum_of_squares(part) for part in values.split(_CHUNK)])

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_compiling
+from torch.nn import functional
 
 from trackdiag.torch_access.call_hook import Listener, never_compile
 
 _lock = threading.RLock()
+_listening = Counter[ModuleType]()
 _wrappers: dict[Callable[..., Any], _Wrapper] = {}  # kept for good, since torch.compile would see each new one
 
 
@@ -52,6 +56,27 @@ class _Wrapper:
         return hash(self.function)
 
 
+class _AsImported(ModuleType):
+    """Stands in `sys.modules` for a module while some of its functions are wrapped, and gives the real ones.
+
+    pickle looks a function up there, and refuses one that is not what it finds. So without this, a model that holds
+    `F.cross_entropy` could not be saved.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        object.__setattr__(self, "_module", module)
+
+    def __getattribute__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_module"), name)
+        return found.function if type(found) is _Wrapper else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(object.__getattribute__(self, "_module"), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(object.__getattribute__(self, "_module"), name)
+
+
 @contextlib.contextmanager
 def listening(owner: ModuleType, name: str, listener: Listener) -> Iterator[None]:
     """Tell `listener` of each call of `owner.name` outside compiled code, and put the function back on exit."""
@@ -62,6 +87,9 @@ def listening(owner: ModuleType, name: str, listener: Listener) -> Iterator[None
             found = _wrappers.setdefault(found, _Wrapper(found, f"{owner.__name__}:{name}"))
             setattr(owner, name, found)
         found.listeners += (listener,)
+        _listening[owner] += 1
+        if owner is functional and sys.modules[owner.__name__] is owner:
+            sys.modules[owner.__name__] = _AsImported(owner)
     try:
         yield
     finally:
@@ -69,3 +97,6 @@ def listening(owner: ModuleType, name: str, listener: Listener) -> Iterator[None
             found.listeners = tuple(other for other in found.listeners if other is not listener)
             if not found.listeners and getattr(owner, name) is found:
                 setattr(owner, name, found.function)
+            _listening[owner] -= 1
+            if not _listening[owner] and type(sys.modules[owner.__name__]) is _AsImported:
+                sys.modules[owner.__name__] = owner

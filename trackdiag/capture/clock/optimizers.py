@@ -32,14 +32,13 @@ class TrackedOptimizer:
     retired: bool = False  # another optimizer has taken over its parameters
     alive: bool = True
     by_hand: bool = False  # it stands for a `manual_step`
-    groups: int = 1  # how many parameter groups it had at its latest sample
 
     @property
     def active(self) -> bool:
         return self.alive and not self.retired
 
     def refresh(self, optimizer: Optimizer) -> None:
-        self.held, self.groups = held_by(optimizer), len(optimizer.param_groups)
+        self.held = held_by(optimizer)
 
 
 class StepCall:
@@ -217,7 +216,6 @@ class StepHooks:
         by_hand = isinstance(optimizer, _ManualSteps)
         followed = self._only is None or optimizer in self._only or by_hand
         tracked = self._known[optimizer] = TrackedOptimizer(next(self._numbers), held, followed, by_hand=by_hand)
-        tracked.groups = len(optimizer.param_groups)
         # An optimizer that steps inside another's step is a part of that one.
         if not (self._depth and torch_private.steps_on_stack() > 1):
             weakref.finalize(optimizer, setattr, tracked, "alive", False)

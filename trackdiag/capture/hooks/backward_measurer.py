@@ -91,10 +91,13 @@ class BackwardMeasurer:
         with torch_private.unobserved():
             results = self._measurer.call("on_loss", "", call, only=able)
         if results:
-            output.grad_fn.register_prehook(self._guard(lambda _: self._loss_reached(results)))
+            waiting = {result: result.later for result in results if result.later is not None}
+            output.grad_fn.register_prehook(self._guard(functools.partial(self._loss_reached, results, waiting)))
 
-    def _loss_reached(self, results: list[Result]) -> None:
-        if not self._closed:
+    def _loss_reached(self, results: list[Result], waiting: dict[Result, Any], gradients: tuple[Any, ...]) -> None:
+        if not self._closed and gradients[0] is not None:
+            for result, of_gradient in waiting.items():
+                result.later = functools.partial(of_gradient, gradients[0].detach())
             self._arrived += results
             self._hand_over()
             torch_private.after_backward(self._arrived.clear)  # it was another model's, if they are still there

@@ -193,7 +193,8 @@ class RepresentationCollapse(BuiltInRule):
 
     def _collapsed(self, report: Report, level: float) -> list[str]:
         """The unbroken run of stages, up to the last, in which different inputs are alike."""
-        alike = values_by_layer(report, "sample_similarity")
+        # An expert is no stage of the model, and the few tokens that it is sent may well be alike.
+        alike = {n: x for n, x in values_by_layer(report, "sample_similarity").items() if "experts" not in n.split(".")}
         stages = [name for name in alike if not any(other.startswith(f"{name}.") for other in alike)]
         # The limit is relative to the most varied stage, since the inputs may be alike, as a game's frames are.
         variety = max((1 - value for value in alike.values()), default=0)

@@ -22,8 +22,7 @@ class NormEps(BuiltInRule):
     explains = STALLED
     charts = ("norm_eps_share", "norm_scale")
     fires_when = (
-        "From step {after}, in three samples running, eps is at least {share:.0%} of what a norm layer takes the root "
-        "of."
+        "From step {after}, in three samples running, eps is at least {share:.0%} of a norm layer's variance plus eps."
     )
     rationale = "The output is then at most half as large as it should be. A layer that starts at zero soon grows."
     caveat = "Most positions are padding that no mask marks, or a long warm-up keeps a zero layer small."
@@ -36,16 +35,15 @@ class NormEps(BuiltInRule):
         if layers:
             scalars = history.reports[-1].scalars
             share, scale = scalars[f"norm_eps_share/{layers[0]}"], scalars[f"norm_scale/{layers[0]}"]
-            eps, size = share * scale**2, scale * math.sqrt(max(0.0, 1 - share))
+            eps, variance = share * scale**2, (1 - share) * scale**2
             advice = "Scale its input up, or lower its eps far below the input's variance."
             if eps > 2e-3:
-                advice = "Lower its eps to about 1e-5. It is the second argument of nn.LayerNorm and nn.RMSNorm."
+                advice = "Lower its eps to about 1e-5. Check that no other argument has landed in its place."
             yield self.finding(
                 layers[0],
                 history.step,
-                f"The norm {spoken(layers[0])} does not normalise. Its input has a size of about {size:.1g}, so its "
-                f"eps of about {eps:.1g} is {share:.0%} of what it takes the root of, and its output still depends on "
-                f"the input's scale.{the_same_in(layers)}",
+                f"The norm {spoken(layers[0])} does not normalise. It divides by sqrt(variance + eps), and its eps of "
+                f"about {eps:.1g} swamps its input's variance of about {variance:.1g}.{the_same_in(layers)}",
                 {"norm_eps_share": share, "norm_scale": scale},
                 advice,
             )
@@ -56,35 +54,47 @@ class BatchNormGap(BuiltInRule):
     """Finds a BatchNorm whose running means are not those of its batches, so that evaluation differs from training."""
 
     id = "batch_norm_gap"
-    charts = ("batch_norm_gap",)
+    charts = ("batch_norm_gap", "batch_norm_scale_gap")
     fires_when = (
         "In every sample of the last 30 steps or more, a BatchNorm's batch means are over {gap:g} running standard "
-        "deviations from its running means, and the gap has closed by less than 15%."
+        "deviations from its running means, and the gap has closed by less than 15%. Or, from step 100, the log of the "
+        "ratio of their standard deviations is as large, and closes by under 0.001 a step."
     )
     rationale = (
-        "Batches of 8 independent examples give 0.35. Every run starts with a gap, which any momentum from 0.01 up "
+        "Batches of 8 independent examples give 0.35. Every run starts with gaps, which any momentum from 0.01 up "
         "closes faster than that."
     )
     caveat = "The model is never used in eval mode, as in many GANs, or its statistics are recomputed afterwards."
 
-    gap: float = threshold(0.75, "The gap, in running standard deviations, that must be passed.")
+    gap: float = threshold(0.75, "The size that either gap must pass.")
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         reports = history.reports
         count = 1 + sum(report.step > history.step - _SETTLING for report in reports)
         if count > len(reports) or reports[-count].step < 16:
             return
-        keys = {name: f"batch_norm_gap/{name}" for name in layers_over(history, "batch_norm_gap", self.gap, count)}
-        layers = [n for n, key in keys.items() if reports[-1].scalars[key] > 0.85 * reports[-count].scalars[key]]
-        if layers:
-            gap = reports[-1].scalars[keys[layers[0]]]
-            yield self.finding(
-                layers[0],
-                history.step,
-                f"The batches that {spoken(layers[0])} sees have means {gap:.2g} standard deviations from its running "
-                f"means, and the gap is not closing. In eval mode it will give other outputs than in training."
-                f"{the_same_in(layers)}",
-                {"batch_norm_gap": gap},
-                "Check its momentum, which in torch is the weight of the new batch, usually 0.1. If the batches "
-                "differ from each other, shuffle the data, or use GroupNorm or LayerNorm.",
-            )
+        then, now = reports[-count], reports[-1]
+        for metric in self.charts if history.step >= 100 else self.charts[:1]:
+            is_of_means = metric == "batch_norm_gap"
+            keys = {name: f"{metric}/{name}" for name in layers_over(history, metric, self.gap, count)}
+            closed = {name: then.scalars[key] - now.scalars[key] for name, key in keys.items()}
+            least = {
+                name: 0.15 * then.scalars[key] if is_of_means else 1e-3 * (now.step - then.step)
+                for name, key in keys.items()
+            }
+            if layers := [name for name in keys if closed[name] < least[name]]:
+                gap = now.scalars[keys[layers[0]]]
+                how = (
+                    f"means that are {gap:.2f} standard deviations from its running means"
+                    if is_of_means
+                    else f"standard deviations that are off its running ones by a factor of {math.exp(gap):.2g}"
+                )
+                yield self.finding(
+                    layers[0],
+                    history.step,
+                    f"The batches that {spoken(layers[0])} sees have {how}, and the gap is not closing. In eval mode "
+                    f"it will give other outputs than in training.{the_same_in(layers)}",
+                    {metric: gap},
+                    "Check its momentum, which in torch is the weight of the new batch, usually 0.1. If the batches "
+                    "are tiny or differ from each other, shuffle the data, or use GroupNorm or LayerNorm.",
+                )

@@ -49,7 +49,7 @@ class AdamEps(BuiltInRule):
                 f"Adam then divides by eps, and moves them by much less than the learning rate. The gradients' RMS is "
                 f"{size:.1e}.",
                 {"adam_eps_share": shares[-1], "grad_rms": size},
-                "Lower eps to a hundredth of the gradients' size or less, or scale the loss up.",
+                "Check the optimizer's eps. Lower it to a hundredth of the gradients' size, or scale the loss up.",
             )
 
 
@@ -129,8 +129,9 @@ class LogitDrift(BuiltInRule):
                 "",
                 history.step,
                 f"All logits are drifting {'up' if outward > 0 else 'down'} together: log Z has gone from "
-                f"{log_z[0]:.3g} to {log_z[-1]:.3g}. The loss cannot see this, but the logits lose precision, and "
-                "such runs often diverge.",
+                f"{log_z[0]:.3g} to {log_z[-1]:.3g}. A cross-entropy cannot see this, but the logits lose precision, "
+                "and such runs often diverge.",
                 {"first log_z": float(log_z[0]), "global/log_z": float(log_z[-1])},
-                "Add a z-loss, 1e-4 * logits.logsumexp(-1).square().mean(), or weight decay on the output layer.",
+                "Check that no other term of the loss pushes them. Then add a z-loss, "
+                "1e-4 * logits.logsumexp(-1).square().mean(), or weight decay on the output layer.",
             )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackdiag.core.records import Finding, Report, loss_key, spoken
-from trackdiag.diagnosis.recent_history import FIRST_REPORTS, RecentHistory, values_by_layer
+from trackdiag.diagnosis.recent_history import FIRST_REPORTS, RecentHistory, lowest_level, values_by_layer
 from trackdiag.diagnosis.rules.base import STALLED, BuiltInRule, threshold
 from trackdiag.diagnosis.rules.progress import has_moving_targets
 from trackdiag.diagnosis.rules.reading import module_of
@@ -38,7 +38,8 @@ class PlasticityLoss(BuiltInRule):
         "One cause must hold too, in the last three samples. Either {dormant:.0%} of a layer's "
         "units have gone dormant, or the feature rank has fallen {fall:g}-fold, or in a model with norms the weights "
         "have doubled and their angular update has fallen {fall:g}-fold at the same learning rate. With no loss that "
-        "should fall, as for an agent, the cause alone gives an `info` from step 1,000."
+        "should fall, as for an agent, the cause alone gives an `info` from step 1,000, unless the gradient has all "
+        "but gone."
     )
     rationale = "All three also happen as a healthy run converges, so it takes a loss that no longer gets as low."
     caveat = "The later data is harder, and the weights have grown for another reason."
@@ -53,7 +54,7 @@ class PlasticityLoss(BuiltInRule):
         early, late = history.reports[: min(FIRST_REPORTS, len(history.reports) - 3)], history.reports[-3:]
         levels = self._relapse(history)
         has_a_loss = history.loss is not None and not has_moving_targets(history)
-        if levels is None and (has_a_loss or history.step < _WITHOUT_A_LOSS_AFTER):
+        if levels is None and (has_a_loss or history.step < _WITHOUT_A_LOSS_AFTER or _has_converged(history)):
             return
         died, slowed = self._died(early, late), self._slowed(early, late)
         if died is not None and slowed is not None and died.evidence["dormant_units"] < 0.85:
@@ -70,8 +71,8 @@ class PlasticityLoss(BuiltInRule):
             yield self.finding(
                 cause.where,
                 history.step,
-                f"The network is losing its ability to learn: the loss once reached {levels[0]:.2g}, and now gets no "
-                f"lower than {levels[1]:.2g}. {cause.text}",
+                f"The loss once reached {levels[0]:.2g}, and now gets no lower than {levels[1]:.2g}. Unless the data "
+                f"has become harder, the network is losing its ability to learn. {cause.text}",
                 {**cause.evidence, "lowest loss": levels[0], "lowest recent loss": levels[1]},
                 cause.advice,
             )
@@ -87,7 +88,7 @@ class PlasticityLoss(BuiltInRule):
             return None
         # The lowest of many noisy losses is under the lowest of a few, even if nothing has changed.
         margin = max(self.relapse * (first - lowest), 4 * float(np.median(np.abs(np.diff(recent)))))
-        return (lowest, float(recent.min())) if recent.min() - lowest > margin else None
+        return (lowest, now) if (now := lowest_level(recent)) - lowest > margin else None
 
     def _died(self, early: Sequence[Report], late: Sequence[Report]) -> _Cause | None:
         then, now = _by_layer(early[:3], "dormant_units", np.max), _by_layer(late, "dormant_units", np.min)
@@ -139,9 +140,15 @@ class PlasticityLoss(BuiltInRule):
             f"Its effective learning rate has decayed: {name} has grown to {grown[name]:.2g} times its first norm, so "
             f"a step now turns it by {now[name]:.1g} radians, against {then[name]:.1g} at first.",
             {"angular_update": now[name], "first angular update": then[name], "growth": grown[name]},
-            "Add weight decay, or scale the weights before each norm back to their first size after each step "
+            "Use more weight decay, or scale the weights before each norm back to their first size after each step "
             "(weight projection).",
         )
+
+
+def _has_converged(history: RecentHistory) -> bool:
+    """With no loss to go by, a gradient that has all but gone shows that nothing is left to learn."""
+    norms = history.series("global/grad_norm").values
+    return not has_moving_targets(history) and (len(norms) < 4 or np.median(norms[-3:]) < 0.25 * np.median(norms[:3]))
 
 
 def _by_layer(reports: Sequence[Report], metric: str, over_samples: Any) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from trackdiag.core.observations import Observation
@@ -184,6 +184,10 @@ class Stepping(Check):
             yield Observation("optimizer", message, "Build the optimizer once, before the loop.", source=step.source)
 
 
+# These add the decay to the gradient. Others, such as Muon and Lion, apply it beside a step of a fixed size.
+_COUPLED = (optim.SGD, optim.Adam, optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam)
+
+
 def _decay(step: StepCall) -> Iterator[Observation]:
     """Weight decay that is stronger than the loss."""
     optimizer = step.optimizer
@@ -194,7 +198,11 @@ def _decay(step: StepCall) -> Iterator[Observation]:
         ][:8]
         if decay < 1e-3 or not weights:
             continue
-        if group.get("decoupled_weight_decay") or "AdamW" in type(optimizer).__name__:
+        if (
+            group.get("decoupled_weight_decay")
+            or "AdamW" in type(optimizer).__name__
+            or not isinstance(optimizer, _COUPLED)
+        ):
             ratio = decay * float(np.median([float(p.float().square().mean().sqrt()) for p in weights]))
         else:
             ratio = float(np.median([decay * float(p.norm()) / (float(p.grad.norm()) or np.inf) for p in weights]))  # type: ignore[union-attr]

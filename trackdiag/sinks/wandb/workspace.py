@@ -50,7 +50,8 @@ def _sections(presets: dict[str, str], metric: str) -> dict[str, list[Any]]:
     own = _plots_of_logged_keys(metric)
     built_in = [declared for kind in BUILT_IN.values() for declared in kind.metrics]
     catalog = panels.by_section(p for p in panels.run_panels(built_in, _ATTRIBUTIONS) if p.in_wandb)
-    return {name: [*own.get(name, ()), *_charts(catalog.get(name, []), presets)] for name in {**catalog, **own}}
+    sections = {name: [*own.get(name, ()), *_charts(catalog.get(name, []), presets)] for name in {**catalog, **own}}
+    return {name: shown for name, shown in sections.items() if shown}
 
 
 def _charts(wanted: list[panels.Panel], presets: dict[str, str]) -> list[Any]:
@@ -96,6 +97,8 @@ def _plots_of_logged_keys(metric: str) -> dict[str, list[Any]]:
         ],
         "Parameters": [lines("param_std/", True), lines("update_ratio/", True)],
         "Activations": [lines("act_std/", True)],
+        "Plasticity": [lines("global/param_norm"), lines("feature_rank/")],
+        "Optimizer": [lines("group_lr/", True), lines("group_grad_norm/", True)],
         "Attribution": [table("saliency")],
         "Policy": [lines(f"policy/{name}") for name in _POLICY],
         panels.SWEEP_SECTION: [
