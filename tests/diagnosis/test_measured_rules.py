@@ -57,6 +57,7 @@ def batch_norm_scale_gap(faulty):
     model = mlp(nn.BatchNorm1d(32, momentum=0.0 if faulty else 0.1), nn.ReLU(), nn.Linear(32, 32), nn.BatchNorm1d(32))
     model[0].weight.data *= 0.1
     model[0].bias.data *= 0
+    nn.init.normal_(model[1].bias)
     accuracy, found = fit(model, torch.optim.Adam(model.parameters(), 1e-3), 250)
     return accuracy, [rule.replace("gap", "scale_gap") for rule in found]
 

@@ -20,6 +20,7 @@ from trackdiag.views.sources import RunSource
 from trackdiag.views.specs import BY_TRANSITIONS, FINITE, LIMIT
 
 MOST_ROWS = 64  # times `sources.MOST_COLUMNS`, this stays under the 10,000 rows at which W&B cuts a table
+_MOST_EMPTY_ROWS = 16
 
 Columns = Mapping[int, Mapping[str, float]]  # by step, and then by the name of the row
 
@@ -56,6 +57,9 @@ def metric_heatmap(metric: Metric, run: RunSource) -> Plot:
     columns: Columns = {step: values_of(metric.name, report.scalars) for step, report in run.reports.items()}
     names = tables.in_forward_order(_names(columns), run.latest)
     columns, chosen = _one_router(columns) if metric.name == "expert_load" else (columns, "")
+    if metric.bounds == (0, 1) and len(names) > _MOST_EMPTY_ROWS and all(0 <= x < 0.01 for x in _values(columns)):
+        label = f"highest of {len(names)}"  # a tall block of one colour says no more than one row does
+        columns = {step: {label: max(column.values())} for step, column in columns.items() if column}
     columns, labels, note = _grouped(columns, names, _way_to_combine(metric, _values(columns)))
     plot = _plot(columns, labels, note, colour_scale(metric, _values(columns)), name_log_scale=True)
     plot = dataclasses.replace(plot, notes={**plot.notes, "title": plot.notes["title"] + chosen})
