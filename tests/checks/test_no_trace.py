@@ -189,6 +189,7 @@ def test_the_model_can_be_traced_during_a_look():
         assert torch.equal(torch.jit.trace(model, x := examples()[0])(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_look_at_a_very_large_graph_ends_early():
     original, wrapped = F.mse_loss, []
 

@@ -19,6 +19,7 @@ from tests.support.toy import ROOT, python
 
 pytestmark = [pytest.mark.xdist_group("layouts"), pytest.mark.slow]
 SPLIT = ["similarity"]  # it needs whole vectors
+HEAD_SPLIT = [*SPLIT, "feature_rank"]  # and that needs the whole input and output of the last layer
 
 
 class Job:
@@ -88,12 +89,12 @@ def test_tensor_parallelism(job, name, withheld):
 
 
 def test_sequence_parallelism(job):
-    job("sequence").assert_right(expected(), SPLIT)
-    job("sequence_checkpointed_and_clipped").assert_right(expected(clip=0.1), SPLIT)
+    job("sequence").assert_right(expected(), HEAD_SPLIT)
+    job("sequence_checkpointed_and_clipped").assert_right(expected(clip=0.1), HEAD_SPLIT)
 
 
 def test_a_transformer_whose_heads_and_tokens_are_split(job):
-    job("transformer").assert_right(expected(one_process.Transformer), SPLIT)
+    job("transformer").assert_right(expected(one_process.Transformer), HEAD_SPLIT)
     torch.manual_seed(0)
     model, inputs = one_process.Transformer(), []
     model.attention.register_forward_pre_hook(lambda _, args: inputs.extend(args))
@@ -121,7 +122,9 @@ def test_a_transformer_whose_heads_and_tokens_are_split(job):
 )
 def test_an_output_that_cannot_be_put_together_is_left_out_by_name(job, name, make, module, words):
     done = job(name)
-    oracle.assert_matches(done.reports, expected(make), SPLIT, partly=["act", "act_grad"])
+    oracle.assert_matches(
+        done.reports, expected(make), HEAD_SPLIT if name == "unknown layout" else SPLIT, partly=["act", "act_grad"]
+    )
     assert set(expected(make).expected[1]["act"]) - set(done.reports[0].tensors["act"]) == {module}
     assert len(done.told) == 1 and words in done.told[0] and module in done.told[0]
 
@@ -138,7 +141,7 @@ def test_a_users_measurement_counts_each_value_once_or_is_withheld(job):
 @SUMS_ON_GLOO
 @pytest.mark.parametrize("name", ["fsdp and tp", "fsdp and sequence"])
 def test_two_dimensions(job, name):
-    job(name).assert_right(expected(groups=2), SPLIT)
+    job(name).assert_right(expected(groups=2), HEAD_SPLIT if "sequence" in name else SPLIT)
 
 
 def test_ddp_around_tensor_parallelism_costs_the_parameters(job):
@@ -189,7 +192,7 @@ def test_a_schedule_that_splits_backward_costs_the_activations(job):
 
 
 @pytest.mark.parametrize(
-    ("inner", "groups", "withheld"), [pytest.param("fsdp", 2, [], marks=SUMS_ON_GLOO), ("tp", 1, SPLIT)]
+    ("inner", "groups", "withheld"), [pytest.param("fsdp", 2, [], marks=SUMS_ON_GLOO), ("tp", 1, HEAD_SPLIT)]
 )
 def test_a_pipeline_of_sharded_stages(job, inner, groups, withheld):
     job(f"pipeline and {inner}").assert_right(expected(groups=groups, micro=2), withheld)

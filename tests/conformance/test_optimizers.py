@@ -141,6 +141,7 @@ LOOPS = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(LOOPS)
 @example(Loop((1, 2), "chained", iterations=70))  # long enough for every rule that waits

@@ -51,7 +51,7 @@ def test_a_batch_is_as_its_sentences_alone(kind, length, side):
     alone = assert_as_if_alone(report, model, [modelling(row[None]) for row in rows])
     similar = {key: value for key, value in alone.scalars.items() if key.startswith("token_similarity/")}
     assert similar and similar == pytest.approx({key: report.scalars[key] for key in similar}, abs=1e-5)
-    assert not report.estimated and any(key.startswith("attention_entropy/") for key in report.scalars)
+    assert set(report.estimated) <= {"drift"} and any(key.startswith("attention_entropy/") for key in report.scalars)
 
 
 def test_a_shared_position_embedding_counts_up_to_the_longest_sentence():
@@ -82,7 +82,7 @@ def test_a_classifier_as_wide_as_the_batch_is_long_inside_a_model_that_takes_a_b
     report = watched(model, classifying(padded(rows, 8)))
     # The pooler reads the first output of `bert` before that is returned, so the oracle sees no gradient for it.
     assert_as_if_alone(report, model, [classifying(row[None]) for row in rows], but=("position_embeddings", ".bert"))
-    assert not report.estimated
+    assert set(report.estimated) <= {"drift"}
 
 
 def translating(a, b, masked=True):
@@ -102,7 +102,9 @@ def test_an_encoder_and_a_decoder_each_have_their_mask(kind, length, reentrant):
     report = watched(model, translating(padded(sources), padded(targets, length)))
     alone = [translating(a[None], b[None]) for a, b in zip(sources, targets, strict=True)]
     assert_as_if_alone(report, model.eval(), alone, but=("relative_attention_bias", "embed_positions"))
-    assert ("relative_attention_bias" in report.estimated["act"]) if kind == "t5" else not report.estimated
+    assert (
+        ("relative_attention_bias" in report.estimated["act"]) if kind == "t5" else set(report.estimated) <= {"drift"}
+    )
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])

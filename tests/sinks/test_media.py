@@ -30,7 +30,7 @@ def test_a_users_metrics_reach_wandb_as_series_and_pictures_up_to_the_limit_on_c
     monkeypatch.setattr(panels, "PANELS", [])  # drawing them takes seconds
     monkeypatch.setattr(media, "_tell_left_out", _tell_left_out)
     monkeypatch.setattr(media, "MOST_CHARTS", 2)  # the first curve, and the first metric
-    with pytest.warns(TrackdiagWarning, match="left out: votes, drift, spread, size"):
+    with pytest.warns(TrackdiagWarning, match="left out: votes, shift, spread, size"):
         record = measured_run("run", commit=True, signals=["grad"], logs=lambda _: {})
         logged = finished(run)
     keys = [key for key in record.reports[-1].scalars if key.partition("/")[0] in METRICS]

@@ -18,7 +18,18 @@ from tests.support.toy import ROOT, python, trackdiag_train
 from trackdiag.views import specs
 
 SHORT = "steps=4", "checkpoint.every=2", "task.model.depth=1"
-DEFAULT_KINDS = "heatmap", "fractions", "profile", "curves", "distribution", "magnitudes", "band", "bars", "image"
+DEFAULT_KINDS = (
+    "heatmap",
+    "fractions",
+    "linear_heatmap",
+    "profile",
+    "curves",
+    "distribution",
+    "magnitudes",
+    "band",
+    "bars",
+    "image",
+)
 
 
 def as_wandb_would(preset, panel, table):
@@ -75,7 +86,7 @@ def test_a_users_metrics_become_custom_charts_on_presets_that_fit_them(stand_in)
     assert kinds == {
         "peak": "linear_heatmap",
         "votes": "fractions",
-        "drift": "diverging_heatmap",
+        "shift": "diverging_heatmap",
         "spread": "heatmap",
         "size": "log_heatmap",
     }
@@ -101,6 +112,7 @@ def test_wandb_sync_uploads_an_offline_run_with_the_checkpoints_that_were_kept(s
     assert list(stand_in.series("train/loss")) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_dashboard_command_saves_a_workspace_on_the_presets(stand_in):
     done = forked("-m", "trackdiag", "dashboard", f"{ENTITY}/digits", **stand_in.variables)
     (view,) = stand_in.calls["UpsertView2"]

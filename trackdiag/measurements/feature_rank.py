@@ -30,6 +30,7 @@ class FeatureRank(Measurement):
     The rank is the fewest singular values that make 99% of their sum (Kumar et al. 2021, arXiv 2010.14498). It is of at
     most 256 evenly spaced inputs, from all micro-batches and ranks together. An output layer is an `nn.Linear` whose
     output reaches no other layer with parameters, such as a classifier, an actor's head or a critic's.
+    In a pipeline, the last such layer of each stage counts too.
     """
 
     metrics = (

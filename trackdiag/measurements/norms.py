@@ -8,7 +8,7 @@ from torch import nn
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
-from trackdiag.measurements.base import Estimated, Measurement, Values, Withheld
+from trackdiag.measurements.base import Estimated, Measurement, Sharding, Values, Withheld
 from trackdiag.measurements.norm_layers import formula_of, is_a_norm
 from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, widened
 
@@ -66,6 +66,7 @@ class Norms(Measurement):
     )
     if_empty = ""
     pure = True
+    _sharding = Sharding("values")
 
     def __init__(self, exact: bool = True) -> None:
         self._exact = exact

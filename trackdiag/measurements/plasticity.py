@@ -66,7 +66,7 @@ class Plasticity(Measurement):
     def __init__(self, exact: bool = True) -> None:
         self._exact = exact
         self._origins: dict[str, _Origin] = {}
-        self._began_late = False
+        self._resumed = self._began_late = False
 
     def before_step(self, param: Weights) -> Values:
         if not self._exact and param.value.ndim < 2:
@@ -84,8 +84,8 @@ class Plasticity(Measurement):
         found: dict[str, Any] = {"moved": torch.dot(moved := now - first, moved), "first": torch.dot(first, first)}
         if self._began_late:
             found["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
-        elif len(now) < len(values) or param.shard:
-            found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor or shard")
+        elif len(now) < len(values) or (param.shard and self._resumed):
+            found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
         return found
 
     def on_step(self, param: ParameterStep) -> Values:
@@ -120,7 +120,7 @@ class Plasticity(Measurement):
         return {"origins": origins, "began_late": self._began_late} if origins else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._began_late = state.get("began_late", True)
+        self._resumed, self._began_late = True, state.get("began_late", True)
         self._origins = {
             name: _Origin(torch.tensor(np.frombuffer(base64.b64decode(text), "<f4"), device="cpu"), list(source))
             for name, (source, text) in state.get("origins", {}).items()
