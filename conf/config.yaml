@@ -5,8 +5,9 @@ defaults:
   - _self_
   - optimizer: adamw
   - task: digits
-  - sweep: null # layer_norm, entity_norm, plasticity
+  - sweep: null # layer_norm, entity_norm, plasticity, optuna
   - override hydra/job_logging: stdout
+  - override hydra/help: trackdiag
 
 seed: 0
 steps: 1000 # optimizer steps
@@ -16,13 +17,17 @@ clip_grad_norm: null
 evaluate_every: 50
 stop_on_error: false # end the run at a finding of severity "error"
 tensorboard: false # also write TensorBoard events (extra `tensorboard`)
-resume: null # a run folder to go on in
+resume: null # the folder of a run or a sweep to go on with
 
+# A model that has no such settings, such as your own, keeps its norms until you set one of the first four.
 norm:
   placement: pre # none, pre, post
-  kind: layer # layer, rms
+  kind: layer # layer, rms, group, batch
   affine: true
+  eps: null # null keeps each layer's own
+  qk: false # the built-in transformers only: normalise the queries and keys
   encoder: none # entity tasks only: none, before, after the activation
+  convert: null # the job fills this in, with the settings that it applies through trackdiag.convert_norms
 
 # Counted in steps of its own, not as a share of `steps`, so that a longer run begins just as a shorter one does.
 schedule:

@@ -4,6 +4,7 @@ from .attribution.actions import action_importance as action_importance
 from .attribution.actions import sensitivity as sensitivity
 from .attribution.actions import shuffled as shuffled
 from .attribution.saliency import saliency as saliency
+from .conversion.convert import convert_norms as convert_norms
 from .core.metrics import Metric as Metric
 from .core.notices import InputError as InputError
 from .core.notices import TrackdiagWarning as TrackdiagWarning

@@ -41,11 +41,25 @@ def _report(options: argparse.Namespace) -> None:
     print(printable(page.absolute()))
 
 
+def _compare(options: argparse.Namespace) -> None:
+    from trackdiag.analysis.comparison import Comparison
+    from trackdiag.store.runs import find_runs
+    from trackdiag.views.terminal import print_comparison
+
+    comparison = Comparison(find_runs(options.dirs))
+    if options.json:
+        print(json.dumps(without_nan(comparison.as_json()), indent=1))
+    else:
+        print_comparison(comparison)
+
+
 def _check(options: argparse.Namespace) -> int:
     from trackdiag.diagnosis.engine import diagnose
+    from trackdiag.diagnosis.remedies import overrides_for
     from trackdiag.diagnosis.rules.catalog import BUILT_IN
     from trackdiag.store.history import verify, what_was_checked
     from trackdiag.store.runs import find_runs
+    from trackdiag.views.terminal import with_overrides
 
     found, clear = [], []
     for run in find_runs(options.dirs):
@@ -56,19 +70,33 @@ def _check(options: argparse.Namespace) -> int:
         verify(run.record)
         rerun = options.rerun or not run.record.meta.get("rules")
         findings = diagnose(run.record) if rerun else run.record.findings
-        found += [(run.folder, finding) for finding in findings]
+        found += [(run, finding) for finding in findings]
         if not findings:
             clear.append((run.folder, what_was_checked(run.record)))
     for rule in set(options.ignore) - {*BUILT_IN, *(finding.rule for _, finding in found)}:
         say(f"--ignore {rule} names no built-in rule and no finding")
-    found = [(folder, finding) for folder, finding in found if finding.rule not in options.ignore]
+    found = [(run, finding) for run, finding in found if finding.rule not in options.ignore]
     if options.json:
-        rows = [{"run": str(folder), **dataclasses.asdict(finding)} for folder, finding in found]
+        rows = [
+            {
+                "run": str(run.folder),
+                **dataclasses.asdict(finding),
+                "overrides": overrides_for(finding, run.info.get("config") or {}),
+            }
+            for run, finding in found
+        ]
         print(json.dumps(without_nan(rows), indent=1))
     else:
-        lines = [f"{folder}: {said}" for folder, said in (*found, *clear)]
+        lines = [f"{run.folder}: {with_overrides(finding, run)}" for run, finding in found]
+        lines += [f"{folder}: {said}" for folder, said in clear]
         print(printable(clear[0][1] if clear and len(lines) == 1 else "\n".join(lines) or "No rule found a fault."))
     return int(any(finding.severity != "info" for _, finding in found))
+
+
+def _cure(options: argparse.Namespace) -> None:
+    from trackdiag.training.cure.command import run_cure
+
+    run_cure(options.dir, options.output, options.json)
 
 
 def _upload(options: argparse.Namespace) -> None:
@@ -94,6 +122,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", metavar="FILE", help="by default report.html, or comparison.html, in DIR")
     report.set_defaults(command=_report)
 
+    compare = commands.add_parser("compare", help="say what effect each factor of a sweep had, and what goes with it")
+    compare.add_argument("dirs", nargs="+", metavar="DIR", help="a sweep's folder, or several run folders")
+    compare.add_argument("--json", action="store_true", help="print the comparison as a JSON object")
+    compare.set_defaults(command=_compare)
+
     check = commands.add_parser("check", help="print a run's findings; exit with 1 if any is a warning or an error")
     check.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
     check.add_argument("--json", action="store_true", help="print them as a JSON list")
@@ -102,6 +135,12 @@ def _parser() -> argparse.ArgumentParser:
         "--rerun", action="store_true", help="run the built-in rules again, not read what was found live"
     )
     check.set_defaults(command=_check)
+
+    cure = commands.add_parser("cure", help="test the overrides that a run's findings propose, beside a control")
+    cure.add_argument("dir", metavar="RUN", help="the folder of a run of train_example.py or `trackdiag train`")
+    cure.add_argument("--json", action="store_true", help="print the trials as a JSON list")
+    cure.add_argument("-o", "--output", metavar="DIR", help="keep the trials' runs here; by default they are deleted")
+    cure.set_defaults(command=_cure)
 
     upload = commands.add_parser("upload", help="send a stored record and its checkpoints to W&B, as a new run")
     upload.add_argument("dir", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
@@ -134,3 +173,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         say(f"error: {error}")
         return 2
+    except KeyboardInterrupt:
+        return 130

@@ -11,6 +11,7 @@ task:
     placement: ${norm.placement}
     kind: ${norm.kind}
     affine: ${norm.affine}
+    qk: ${norm.qk}
   data:
     _target_: trackdiag.tasks.digits.load
   loss:

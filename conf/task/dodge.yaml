@@ -14,6 +14,7 @@ task:
     placement: ${norm.placement}
     kind: ${norm.kind}
     affine: ${norm.affine}
+    qk: ${norm.qk}
     encoder: ${norm.encoder}
 
 steps: 960

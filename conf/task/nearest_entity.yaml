@@ -15,6 +15,7 @@ task:
     placement: ${norm.placement}
     kind: ${norm.kind}
     affine: ${norm.affine}
+    qk: ${norm.qk}
     encoder: ${norm.encoder}
 
 steps: 1000

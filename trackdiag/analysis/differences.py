@@ -10,6 +10,8 @@ from typing import Any
 from trackdiag.store import run_file
 from trackdiag.store.runs import Run
 
+_NEWER_KEYS = ("norm.eps", ".qk", "norm.convert")  # which runs of the first release lack
+
 
 def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
     """For each run, the config values in which the runs differ, by their dotted names.
@@ -42,6 +44,8 @@ def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         is_a_copy = key.startswith("task.") and any(
             all(a in ("", b) for a, b in zip(values, c, strict=True)) for c in columns.values()
         )
-        if not (follows_its_group or is_a_copy or key in ("seed", "resume") or key.startswith("wandb.")):
+        is_newer_and_off = len(set(values) - {""}) == 1 and set(values) <= {"", "null", "false", "[]"}
+        is_no_factor = key in ("seed", "resume") or key.startswith("wandb.")
+        if not (follows_its_group or is_a_copy or is_no_factor or (is_newer_and_off and key.endswith(_NEWER_KEYS))):
             columns[key] = values
     return [{key: values[i] for key, values in columns.items()} for i in range(len(runs))]

@@ -19,7 +19,7 @@ from trackdiag.measurements.subsampling import widened
 from trackdiag.torch_access import isolation
 
 _NAMED_AS_A_NORM = re.compile(r"(?i)(rms|layer)_?norm")
-_EPS_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon", "_eps")
+EPS_ATTRIBUTES = ("eps", "variance_epsilon", "epsilon", "_eps")
 _MOST_COMPARED = 16  # positions
 
 
@@ -42,6 +42,8 @@ class Formula:
 
     def grouped(self, values: Tensor) -> Tensor:
         """With each group of values that is normalised together along the last dimension."""
+        if self.groups and self.dim == -1:
+            return values.reshape(-1, self.groups, values.shape[-1] // self.groups)
         if self.groups:
             return values.reshape(len(values), self.groups, -1)
         return values.movedim(1, -1) if self.dim == 1 else values.flatten(self.dim)
@@ -72,12 +74,17 @@ def _is_a_kind_of_norm(kind: Any) -> bool:
     return issubclass(kind, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm) or bool(_NAMED_AS_A_NORM.search(kind.__name__))
 
 
+def channel_dim(norm: nn.Module) -> int:
+    """Where a batch or group norm has its channels. Those that `convert_norms` makes for features have them last."""
+    return getattr(norm, "channel_dim", 1)
+
+
 def formula_of(call: ModuleCall) -> Formula | None:
     """The formula of a module for which `is_a_norm` holds, or None if its output fits none."""
     module: Any = call.module
     forward = type(module).forward
     if isinstance(module, nn.GroupNorm):
-        return Formula(module.eps, True, 1, module.num_groups)
+        return Formula(module.eps, True, channel_dim(module), module.num_groups)
     if forward is nn.LayerNorm.forward or forward is nn.RMSNorm.forward:
         default = torch.finfo(torch.promote_types(call.dtype, torch.float32)).eps
         eps = default if module.eps is None else module.eps
@@ -99,7 +106,7 @@ def _best_fit(call: ModuleCall) -> tuple[Formula | None, bool]:
     tensors = dict(call.module.named_parameters(recurse=False))
     if given is None or given.shape != call.output.shape or not all(map(is_dense, tensors.values())):
         return None, True
-    if (eps := _eps_of(call.module, given)) is None:
+    if (eps := eps_of(call.module, given)) is None:
         return None, True
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (given, call.output, *tensors.values()))
     fits: list[tuple[float, Formula | None]] = []
@@ -123,9 +130,9 @@ def _best_fit(call: ModuleCall) -> tuple[Formula | None, bool]:
     return (best if error < max(1e-3, 3 * coarsest) else None), bool(call.output.any())
 
 
-def _eps_of(module: nn.Module, given: Tensor) -> float | None:
+def eps_of(module: nn.Module, given: Tensor) -> float | None:
     """From an attribute, or else from how the layer's output shrinks once its input is small."""
-    for name in _EPS_ATTRIBUTES:
+    for name in EPS_ATTRIBUTES:
         if isinstance(value := getattr(module, name, None), float | int):
             return float(value)
     shape = (1, *given.shape[1:]) if given.ndim > 1 else given.shape

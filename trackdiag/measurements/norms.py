@@ -9,7 +9,7 @@ from torch import nn
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Estimated, Measurement, Sharding, Values, Withheld
-from trackdiag.measurements.norm_layers import formula_of, is_a_norm
+from trackdiag.measurements.norm_layers import channel_dim, formula_of, is_a_norm
 from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, widened
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -101,7 +101,7 @@ def _gap(call: ModuleCall) -> Values:
         return None
     if (layer.momentum or 0) > 0.5:
         return dict.fromkeys(("batch_norm_gap", "batch_norm_scale_gap"), _MOSTLY_THIS_BATCH)
-    given, others = widened(given), [0, *range(2, given.ndim)]
+    given, others = widened(given).movedim(channel_dim(layer), 1), [0, *range(2, given.ndim)]
     means, running = given.mean(others, keepdim=True), layer.running_var + layer.eps
     ratios = ((given - means).square_().mean(others) + layer.eps) / running
     return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -43,6 +44,14 @@ def claim(folder: Path, lock_name: str) -> filelock.BaseFileLock:
     except OSError as error:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror or error}") from None
     return lock
+
+
+def wait_until_free(lock: Path, seconds: float = 60) -> None:
+    """Wait for a run that is closing to let go of its folder. If it does not, `claim` will say so."""
+    with contextlib.suppress(filelock.Timeout):
+        if can_lock(lock, "flock"):
+            with filelock.FileLock(lock, timeout=seconds):
+                pass
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trackdiag.core.notices import InputError
 from trackdiag.core.records import Series, loss_key
 from trackdiag.store import run_file
@@ -53,11 +55,32 @@ class Run:
         status = self.info.get("status", "recorded")
         return names.get(status, status)
 
+    @property
+    def has_diverged(self) -> bool:
+        """Whether it met NaN or inf, or `stop_on_error` ended it."""
+        return self.status == "diverged" or str(self.info.get("error")).startswith("Stopped:")
+
     def final(self, key: str | None) -> float | None:
-        """The last value of `key`, if the run ended well enough for it to count."""
-        counts = key in self.logged and self.status in ("finished", "recorded")
-        value = self.last[str(key)][1] if counts else math.nan
-        return value if math.isfinite(value) else None
+        """The smoothed final value of `key`, if the run ended well enough for it to count."""
+        if (
+            key is None
+            or key not in self.logged
+            or self.status not in ("finished", "recorded")
+            or not math.isfinite(self.last[key][1])
+        ):
+            return None
+        values = final_values(self.logged[key])
+        return float(np.median(values[np.isfinite(values)]))
+
+
+def final_values(series: Series) -> np.ndarray:
+    """The values of the last tenth of the steps, or the last three if those are at most a third of all.
+
+    >>> final_values(Series(np.arange(10, 101, 10), np.arange(10.0))).tolist()
+    [7.0, 8.0, 9.0]
+    """
+    late = int((series.steps > 0.9 * series.steps[-1]).sum())
+    return series.values[-max(1, late, min(3, len(series.values) // 3)) :]
 
 
 def _run_folders(folder: Path, depth: int = 0) -> Iterator[Path]:

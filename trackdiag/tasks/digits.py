@@ -34,12 +34,13 @@ class DigitsTransformer(nn.Module):
         placement: str = "pre",
         kind: str = "layer",
         affine: bool = True,
+        qk: bool = False,
     ) -> None:
         super().__init__()
         self.embed = nn.Linear(16, width)
         self.position = nn.Embedding(9, width)
         nn.init.normal_(self.position.weight, std=0.3)
-        self.blocks = nn.Sequential(*(Block(width, heads, placement, kind, affine) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, heads, placement, kind, affine, qk) for _ in range(depth)))
         self.norm = make_norm(width, kind, affine) if placement == "pre" else None
         self.head = nn.Linear(width, 10)
 

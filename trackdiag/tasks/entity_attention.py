@@ -5,20 +5,24 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from trackdiag.tasks.transformer import make_norm
+from trackdiag.tasks.transformer import make_norm, make_qk_norm
 
 
 class SelfAttention(nn.Module):
     """Multi-head self-attention that ignores padding. `real` is True for each entity that is not padding."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, qk: bool = False, kind: str = "layer", affine: bool = True) -> None:
         super().__init__()
         self.heads = heads
         self.query, self.value, self.out = (nn.Linear(width, width) for _ in range(3))
         self.key = nn.Linear(width, width, bias=False)  # softmax would cancel a bias
+        self.q_norm, self.k_norm = (make_qk_norm(width // heads, kind, affine) if qk else None for _ in range(2))
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        q, k, v = (f(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        q, k, v = (f(x).unflatten(-1, (self.heads, -1)) for f in (self.query, self.key, self.value))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         # Each entity may see itself, so that a row of nothing but padding gives no NaN.
         visible = real[:, None, None, :] | torch.eye(x.shape[1], dtype=torch.bool, device=x.device)
         return self.out(nn.functional.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2))
@@ -41,12 +45,13 @@ class EntityNetwork(nn.Module):
         kind: str = "layer",
         affine: bool = True,
         encoder: str = "none",
+        qk: bool = False,
     ) -> None:
         super().__init__()
         self.placement = placement
         self.embed = nn.Sequential(nn.Linear(own_size + entity_size, width), nn.SiLU())
         self.norm1 = make_norm(width, kind, affine) if placement != "none" else None
-        self.attention = SelfAttention(width, heads=4)
+        self.attention = SelfAttention(width, 4, qk, kind, affine)
         self.norm2 = make_norm(width, kind, affine) if placement == "post" else None
         layers: list[nn.Module] = []
         for inputs in (width + own_size, width):

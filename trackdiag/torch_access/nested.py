@@ -33,7 +33,7 @@ def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
         yield from tensors(child, (*path, key))
 
 
-def replace(value: Any, change: Callable[[Path, Any], Any], path: Path = (), kind: type = Tensor) -> Any:
+def replace(value: Any, change: Callable[[Path, Any], Any], path: Path = (), kind: Any = Tensor) -> Any:
     """A copy of `value` with `change(path, tensor)` in the place of each tensor, or of each value of another `kind`."""
     if isinstance(value, kind):
         return change(path, value)

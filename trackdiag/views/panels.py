@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import TRANSITIONS, loss_key
 from trackdiag.views.charts import Chart
-from trackdiag.views.plots import Plot, attributions, distributions, heatmaps, lines, metric_curves
+from trackdiag.views.plots import Plot, attributions, distributions, heatmaps, lines, metric_curves, sweep_profiles
 from trackdiag.views.plots.scales import colour_scale
 from trackdiag.views.sources import RunSource, SweepSource
 
@@ -28,7 +28,7 @@ SWEEP_SECTION = "Sweep comparison"
 MOST_CURVES = 24  # of the policy's keys, and as many of the others
 MOST_SWEEP_CURVES = 4
 _BY_LAYER = "-by-layer"  # ends the key of a metric's chart if another chart has the metric's name
-_STEP, _DEPTH = "optimizer step", "layer, in forward order"
+_STEP, _DEPTH, _BLOCKS = "optimizer step", "layer, in forward order", "block, in forward order"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,11 +77,6 @@ def _layer_panel(column: str, section: str, doc: str) -> Panel:
     return Panel(key=column, section=section, doc=doc, kind="heatmap", texts=texts, plot=plot)
 
 
-def _profile_texts(column: str, when: str = "") -> dict[str, str]:
-    title, unit = _COLUMNS[column]
-    return {"title": f"{title} by depth{when}", "x": _DEPTH, "y": f"{unit} (log scale)"}
-
-
 # The page shows these in its picker, for whichever tensor the reader chooses.
 TENSOR_PANELS = (
     Panel(
@@ -123,7 +118,7 @@ PANELS = [
         section="Gradients",
         doc="Each layer's gradient RMS at the last sample, where a steady slope means that it vanishes or explodes.",
         kind="profile",
-        texts=_profile_texts("grad_rms"),
+        texts={"title": "Gradient RMS by depth", "x": _DEPTH, "y": "RMS (log scale)"},
         plot=partial(lines.profile, "grad_rms"),
     ),
     *TENSOR_PANELS,
@@ -220,28 +215,35 @@ def sweep_metric_panel(metric: Metric) -> Panel:
         key=f"sweep_{metric.name}_last",
         section=SWEEP_SECTION,
         doc=metric.doc,
-        kind="linear_profile",
-        texts={"title": title, "x": "measured layer or parameter, in forward order", "y": unit, "value": unit},
-        plot=partial(lines.sweep_metric_profiles, metric),
+        kind="linear_named_profile",
+        texts={"title": title, "x": _BLOCKS, "y": unit, "value": unit},
+        plot=partial(sweep_profiles.of_a_metric, metric),
     )
 
 
-def _sweep_profile_panel(column: str, when: str, doc: str) -> Panel:
+def _sweep_profile_panel(column: str, when: str, doc: str, by: Literal["block", "role"] = "block") -> Panel:
+    title, unit = _COLUMNS[column]
     return Panel(
-        key=f"sweep_{column}_{when}",
+        key=f"sweep_{column}_{when}" + "_by_role" * (by == "role"),
         section=SWEEP_SECTION,
         doc=doc,
-        kind="profile",
-        texts=_profile_texts(column, f", at each run's {when} sample"),
-        plot=partial(lines.sweep_profiles, column, 0 if when == "first" else -1),
+        kind="named_profile",
+        texts={
+            "title": f"{title} by {'depth' if by == 'block' else by}, at each run's {when} sample",
+            "x": _BLOCKS if by == "block" else "role, over all blocks",
+            "y": f"{unit} (log scale)",
+        },
+        plot=partial(sweep_profiles.of_a_column, column, 0 if when == "first" else -1, by),
     )
 
 
 SWEEP_PANELS = [
-    _sweep_profile_panel("grad_rms", "first", "Each layer's gradient RMS at the start of each run."),
-    _sweep_profile_panel("grad_rms", "last", "Each layer's gradient RMS at the end of each run."),
-    _sweep_profile_panel("act_std", "last", "The standard deviation of each layer's output at the end of each run."),
-    _sweep_profile_panel("update_ratio", "last", "Each layer's update ratio at the end of each run."),
+    _sweep_profile_panel("grad_rms", "first", "The typical gradient RMS of each block's layers, at the start."),
+    _sweep_profile_panel("grad_rms", "first", "The gradient RMS of each role in the blocks, at the start.", "role"),
+    _sweep_profile_panel("grad_rms", "last", "The typical gradient RMS of each block's layers, at the end."),
+    _sweep_profile_panel("act_std", "last", "The standard deviation of each block's output, at the end."),
+    _sweep_profile_panel("update_ratio", "last", "The typical update ratio of each block's layers, at the end."),
+    _sweep_profile_panel("update_ratio", "last", "The update ratio of each role in the blocks, at the end.", "role"),
 ]
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from trackdiag.analysis.comparison import Comparison
+from trackdiag.analysis.depth import Depth
 from trackdiag.core.clock import When, merged
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import FeatureScores, Report, TensorStats
@@ -139,6 +140,11 @@ class SweepSource:
             for name, metric in ({} if run.record is None else run.record.metrics).items():
                 found.setdefault(name, metric)
         return list(found.values())
+
+    @functools.cached_property
+    def depth(self) -> Depth:
+        """The block and the role of each layer, for the runs in the order of `samples`."""
+        return Depth([report for *_, report in self.samples(0)])
 
     def samples(self, index: int) -> list[tuple[str, str, RunSource, Report]]:
         """`lines` for the runs that have samples, each with its first (0) or last (-1) report."""

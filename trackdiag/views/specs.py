@@ -70,8 +70,8 @@ def _key(state: str, colour: str, sign: str, place: int) -> Any:
     return label.encode(x=alt.value("width"), y=alt.value(0), text=alt.value(f"{sign} {state}"))
 
 
-def _rules() -> list[Any]:
-    x = alt.X(**_q("x"))
+def _rules(x: Any = None) -> list[Any]:
+    x = alt.X(**_q("x")) if x is None else x
     return [
         _rows(NONFINITE).mark_rule(color=_ALARM, strokeWidth=2).encode(x=x),
         _key(NONFINITE, _ALARM, "|", 1),
@@ -109,10 +109,13 @@ def _cells(colour: Any, *marked: str) -> list[Any]:
     return cells
 
 
-def _lines(log: bool, points: bool) -> Any:
+def _lines(log: bool, points: bool, named: bool = False) -> Any:
     x = alt.X(
         **_q("x"), title=_text("x"), axis=alt.Axis(tickMinStep=1, format="~s", grid=False), scale=alt.Scale(nice=False)
     )
+    if named:  # each position shows its label
+        axis = alt.Axis(labelAngle=-30, labelLimit=200, labelOverlap="greedy", grid=False)
+        x = alt.X(**_n("label"), sort=alt.EncodingSortField(_n("x")["field"], op="min"), title=_text("x"), axis=axis)
     scale = alt.Scale(type="log") if log else alt.Scale(zero=False)
     y = alt.Y(
         **_q("value"), title=_text("y"), scale=scale, axis=alt.Axis(format=".1~e" if log else ".4~g", tickCount=6)
@@ -129,7 +132,8 @@ def _lines(log: bool, points: bool) -> Any:
     drawn = _rows(FINITE).encode(x=x, y=y, color=colour)
     line = drawn.mark_line(strokeWidth=1.5).encode(strokeDash=dash, detail=alt.Detail(**_n("line")))
     dots = drawn.mark_circle(size=22 if points else 6, opacity=1).encode(tooltip=tips, color=colour.legend(None))
-    return alt.layer(*_rules(), line, dots).resolve_scale(color="independent", strokeDash="independent")
+    rules = _rules(x)[:2] if named else _rules()
+    return alt.layer(*rules, line, dots).resolve_scale(color="independent", strokeDash="independent")
 
 
 def _dots(log: bool) -> Any:
@@ -232,6 +236,8 @@ KINDS: dict[str, Callable[[], Any]] = {
     "log_heatmap": functools.partial(_heatmap_between_limits, NONFINITE, ZERO, NEGATIVE, scheme="viridis", type="log"),
     "linear_profile": functools.partial(_lines, log=False, points=True),
     "profile": functools.partial(_lines, log=True, points=True),
+    "named_profile": functools.partial(_lines, log=True, points=True, named=True),
+    "linear_named_profile": functools.partial(_lines, log=False, points=True, named=True),
     "curves": functools.partial(_lines, log=False, points=False),
     "dots": functools.partial(_dots, log=False),
     "log_dots": functools.partial(_dots, log=True),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,9 @@ from rich.text import Text
 
 from trackdiag.core.names import escaped, label, shortened
 from trackdiag.core.notices import printable
-from trackdiag.core.records import FeatureScores, Report
+from trackdiag.core.records import FeatureScores, Finding, Report
+from trackdiag.diagnosis.remedies import overrides_for
+from trackdiag.store.runs import Run
 from trackdiag.views import tables
 
 if TYPE_CHECKING:
@@ -57,12 +60,24 @@ def ranked_table(name: str, scores: FeatureScores, most: int = 5) -> Table:
     return table
 
 
+def with_overrides(finding: Finding, run: Run) -> str:
+    """A finding, and for a run of the example, the overrides that should cure it."""
+    cures = overrides_for(finding, run.info.get("config") or {}) if finding.severity != "info" else []
+    if not cures:
+        return str(finding)
+    command = f"trackdiag cure {shlex.quote(str(run.folder))}"
+    return f"{finding}\n  Overrides: {', or '.join(map(' '.join, cures))}. To test them: {command}"
+
+
 def print_comparison(comparison: Comparison) -> None:
     rows = comparison.rows()
     columns = [column for column in rows[0] if any(row[column] not in ("", None) for row in rows)]
     out = console()
     out.print(table_of(f"Runs: {len(comparison.runs)}, best first", rows, columns, digits=4))
-    out.print(text(comparison.verdict(), "bold"), soft_wrap=True)
+    *paragraphs, verdict = comparison.summary()
+    for paragraph in paragraphs:
+        out.print(text(paragraph), soft_wrap=True, end="\n\n")
+    out.print(text(verdict, "bold"), soft_wrap=True)
 
 
 def console() -> Console:

@@ -58,6 +58,7 @@ class DeadUnits(BuiltInRule):
     id = "dead_units"
     explains = STALLED
     charts = ("dead_units",)
+    remedies = ("lower_rate", "pre_norm")
     fires_when = "In three samples running, at least {share:.0%} of a ReLU-like layer's units are zero for every input."
     rationale = "Half of a healthy layer's outputs are zero, but few of its units are always zero."
     caveat = "The code is meant to be sparse, or the inputs in a batch are nearly equal."
@@ -91,6 +92,7 @@ class SaturatedUnits(BuiltInRule):
     id = "saturated_units"
     explains = STALLED
     charts = ("saturation",)
+    remedies = ("lower_rate", "pre_norm")
     fires_when = (
         "In three samples running, at least {share:.0%} of a tanh or sigmoid layer's outputs are within 1% of a bound."
     )
@@ -143,6 +145,7 @@ class RepresentationCollapse(BuiltInRule):
     severity = "error"
     explains = ("update_too_large", *UNSTABLE)
     charts = ("token_similarity", "sample_similarity")
+    remedies = ("pre_norm", "warm_up", "lower_rate")
     fires_when = (
         "From some block to the last one before the head, different inputs have a mean cosine over {similarity:g}, "
         "and over 0.9 with the channels scaled. A "
@@ -223,6 +226,7 @@ class AttentionLogitGrowth(BuiltInRule):
     id = "attention_logit_growth"
     explains = ("exploding_gradients", *UNSTABLE)
     charts = ("attention_logit",)
+    remedies = ("qk_norm", "lower_rate")
     fires_when = (
         "A layer's largest attention logit is over {logit:g} and over {growth:g} times its first value. The rule "
         "needs the `attention` measurement."

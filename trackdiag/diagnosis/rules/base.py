@@ -41,6 +41,7 @@ class BuiltInRule:
         severity: The severity of its findings.
         explains: The ids of the rules that report its symptoms. They stay silent once this rule has a finding.
         charts: The keys of the charts that show its evidence, best first. "loss" is the training loss's curve.
+        remedies: The changes that `trackdiag cure` tries, likeliest first, by their names in `remedies.REMEDIES`.
         reads_samples: False if it reads only logged values, so that it need not run for each network that lags.
         fires_when: For the docs, the condition. This text and the next two are formatted with the thresholds.
         rationale: For the docs, why the thresholds have their values.
@@ -51,6 +52,7 @@ class BuiltInRule:
     severity: ClassVar[Severity] = "warning"
     explains: ClassVar[tuple[str, ...]] = ()
     charts: ClassVar[tuple[str, ...]]
+    remedies: ClassVar[tuple[str, ...]] = ()
     reads_samples: ClassVar[bool] = True
     fires_when: ClassVar[str]
     rationale: ClassVar[str] = ""

@@ -45,6 +45,7 @@ class VanishingGradients(BuiltInRule):
     id = "vanishing_gradients"
     explains = STALLED
     charts = ("grad_rms",)
+    remedies = ("pre_norm",)
     fires_when = (
         "From step {after}, the gradient that reaches the first layers is under {ratio:g} of the last layers', and "
         "the loss has fallen by less than 20%."
@@ -82,6 +83,7 @@ class ExplodingGradients(BuiltInRule):
     severity = "error"
     explains = ("update_too_large", *UNSTABLE)
     charts = ("grad_rms",)
+    remedies = ("lower_rate", "far_lower_rate", "clipping", "pre_norm")
     fires_when = (
         "The gradient that reaches the first layers is over {ratio:g} times the last layers'. Or the gradient norm is "
         "over {growth:g} times its first value, and the loss has doubled."

@@ -122,6 +122,7 @@ class NotLearning(BuiltInRule):
 
     id = "not_learning"
     charts = ("loss",)
+    remedies = ("lower_rate", "pre_norm")
     reads_samples = False
     fires_when = (
         "From step {after}, and after any warm-up, a loss with fixed targets has stopped falling within 5% of that "

@@ -27,6 +27,7 @@ class LossSpike(BuiltInRule):
     id = "loss_spike"
     explains = ("not_learning",)
     charts = ("loss",)
+    remedies = ("clipping", "lower_rate")
     reads_samples = False
     fires_when = (
         "The loss is over {factor:g} times the highest of the 30 values before it, and the jump undoes {undone:.0%} "
@@ -169,6 +170,7 @@ class EntropyCollapse(BuiltInRule):
     id = "entropy_collapse"
     explains = ("dead_units", "saturated_units", *STALLED)
     charts = ("policy/entropy",)
+    remedies = ("more_entropy", "lower_rate")
     reads_samples = False
     fires_when = (
         "Within the first {within:,} steps, the policy's entropy is under {share:.0%} of its maximum, and the return "
@@ -209,6 +211,7 @@ class PolicyJump(BuiltInRule):
     id = "policy_jump"
     explains = ("dead_units", "saturated_units", *STALLED)
     charts = ("policy/kl", "policy/approx_kl")
+    remedies = ("lower_rate",)
     reads_samples = False
     fires_when = (
         "One update's KL divergence is over {kl:g}, and over {factor:g} times the median of the 30 updates before it."

@@ -25,6 +25,7 @@ class Nonfinite(BuiltInRule):
     severity = "error"
     explains = (ALL_BUILT_IN,)
     charts = ("act_std", "grad_rms")
+    remedies = ("lower_rate", "far_lower_rate", "clipping", "bfloat16")
     fires_when = (
         "The weights, gradients, updates or loss hold NaN or inf, or a `GradScaler` skips {skips} steps in a row. "
         "The finding names the batch, the learning rate or the operation where one is seen to be the cause. "

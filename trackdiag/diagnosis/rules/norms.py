@@ -21,6 +21,7 @@ class NormEps(BuiltInRule):
     id = "norm_eps"
     explains = STALLED
     charts = ("norm_eps_share", "norm_scale")
+    remedies = ("smaller_norm_eps",)
     fires_when = (
         "From step {after}, in three samples running, eps is at least {share:.0%} of a norm layer's variance plus eps."
     )
@@ -55,6 +56,7 @@ class BatchNormGap(BuiltInRule):
 
     id = "batch_norm_gap"
     charts = ("batch_norm_gap", "batch_norm_scale_gap")
+    remedies = ("group_norm",)
     fires_when = (
         "In every sample of the last 30 steps or more, a BatchNorm's batch means are over {gap:g} running standard "
         "deviations from its running means, and the gap has closed by less than 15%. Or, from step 100, the log of the "

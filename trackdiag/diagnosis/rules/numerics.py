@@ -23,6 +23,7 @@ class AdamEps(BuiltInRule):
     id = "adam_eps"
     explains = ("update_too_small", "not_learning")
     charts = ("adam_eps_share", "update_ratio")
+    remedies = ("smaller_adam_eps",)
     fires_when = (
         "From step {after}, in three samples running, at least {share:.0%} of the model's elements that get a gradient "
         "have a second moment under Adam's eps, and the loss has fallen by less than 20%. With no loss that should "
@@ -70,6 +71,7 @@ class GradientUnderflow(BuiltInRule):
     id = "gradient_underflow"
     explains = STALLED
     charts = ("underflow_share", "grad_rms")
+    remedies = ("bfloat16",)
     fires_when = (
         "In three samples running, float16 flushes at least {share:.0%} of the output gradients of a layer with "
         "trained weights to zero, and the loss has not halved."
@@ -107,6 +109,7 @@ class LogitDrift(BuiltInRule):
 
     id = "logit_drift"
     charts = ("global/log_z", "global/logit_mean")
+    remedies = ("weight_decay",)
     fires_when = (
         "log Z is over {distance:g} further from zero than at the first sample and has moved outward in each of the "
         "last three, and the mean logit has moved at least half as far in the same direction."

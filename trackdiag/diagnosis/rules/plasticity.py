@@ -32,6 +32,7 @@ class PlasticityLoss(BuiltInRule):
     id = "plasticity_loss"
     explains = ("dead_units", "saturated_units", "update_too_large", *STALLED)
     charts = ("angular_update", "dormant_units", "feature_rank", "loss")
+    remedies = ("pre_norm", "projection", "weight_decay")
     fires_when = (
         "For the last tenth of the run, and 150 steps at least, the loss has stayed {relapse:.0%} of its first fall "
         "above its lowest value, and more than its noise. "

@@ -103,6 +103,7 @@ class UpdateTooSmall(BuiltInRule):
     id = "update_too_small"
     explains = ("not_learning",)
     charts = ("update_ratio",)
+    remedies = ("higher_rate",)
     fires_when = (
         "From step {after}, at the peak learning rate, no sampled step has moved the median weight by {ratio:g} of its "
         "size, and the loss has not fallen. Twenty times that is enough for a loss that is still at chance at step "
@@ -215,6 +216,7 @@ class UpdateTooLarge(BuiltInRule):
     id = "update_too_large"
     explains = ("loss_spike", "exploding_gradients", *STALLED)
     charts = ("update_ratio",)
+    remedies = ("lower_rate", "far_lower_rate")
     fires_when = (
         "One step moves the median weight by over {early_ratio:g} of its size, or steps keep moving that of the model "
         "or of a top-level part by over {ratio:g}. The loss must also have fallen by less than 20% at step {after} or "

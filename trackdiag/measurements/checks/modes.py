@@ -59,7 +59,7 @@ class Modes(Check):
     def on_layer(self, layer: LayerCall) -> Found:
         module, where = layer.module, self.model.where(layer.module)
         if isinstance(module, _BatchNorm) and module.training and layer.input is not None:
-            size = layer.input.numel() // layer.input.shape[1]
+            size = layer.input.numel() // module.num_features
             self._norm_sizes[module] = max(size, self._norm_sizes.get(module, 0))
         elif isinstance(module, _DropoutNd) and module.training and module.p > 0.6:
             message = (

@@ -32,6 +32,8 @@ def check(cfg: DictConfig) -> None:
         value = OmegaConf.select(cfg, key)
         if value is not None and not minimum <= value < math.inf:
             raise InputError(f"{key} must be {minimum} or more, not {value}")
+    if (eps := cfg.norm.get("eps")) is not None and not 0 < eps < math.inf:
+        raise InputError(f"norm.eps must be above 0, not {eps}")
     if cfg.seed >= 2**32:
         raise InputError(f"seed must be below 2**32, not {cfg.seed}")
     credentials.refuse_hidden(resolving.shareable(cfg))

@@ -14,6 +14,7 @@ from trackdiag.training.config import credentials, spelling
 from trackdiag.training.config.schema import CHOICES, DIAGNOSTICS_KEYS
 
 PATH_KEYS = ("resume", "hydra.run.dir", "hydra.sweep.dir")
+_NAME_KEYS = ("task.path", "task.target")
 _PATH_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--experimental-rerun")
 
 
@@ -60,7 +61,8 @@ def normalised(override: str) -> str:
         OverridesParser.create().parse_override(override)
     except HydraException:
         # It is a glob, or a name with spaces or non-ASCII letters. Hydra explains a mistake in brackets or quotes.
-        return override if is_quoted or set(value) & set("[]{}()") else f"{key}={quoted(value)}"
+        is_a_name = name in _NAME_KEYS and not value.startswith(("[", "{"))  # such as "width (cm)"
+        return override if is_quoted or (set(value) & set("[]{}()") and not is_a_name) else f"{key}={quoted(value)}"
     return spelling.with_null(f"{key}={value}")
 
 

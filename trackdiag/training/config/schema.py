@@ -24,6 +24,8 @@ class Placement(StrEnum):
 class Kind(StrEnum):
     layer = "layer"
     rms = "rms"
+    group = "group"
+    batch = "batch"
 
 
 class EncoderNorm(StrEnum):
@@ -51,6 +53,10 @@ class Norm:
     kind: Kind
     affine: bool
     encoder: EncoderNorm
+    # These have defaults here too, because a stored config, or a user's copy of config.yaml, may lack them.
+    eps: float | None = None
+    qk: bool = False
+    convert: list[str] | None = None
 
 
 @dataclass

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf, open_dict
+
 from trackdiag.core.notices import InputError
 from trackdiag.store import run_file
-from trackdiag.training.config import credentials
+from trackdiag.training.config import credentials, schema
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
 
 # A change to any other setting could make the saved weights or optimizer state invalid.
 _MAY_CHANGE = (
@@ -37,15 +43,34 @@ def stored_config(folder: Path) -> dict[str, Any]:
     return stored
 
 
+def resumed_config(folder: Path) -> DictConfig:
+    """The config that goes on with the run in `folder`. Settings that are newer than the run have their defaults."""
+    stored = stored_config(folder)
+    written: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+    defaults = {key: value for key, value in written.items() if key not in ("defaults", "hydra")}
+    node: Any = OmegaConf.merge(schema.Config, defaults)
+    sections = [node[key] for key in defaults if OmegaConf.is_dict(node[key])]
+    with contextlib.ExitStack() as opened:
+        for section in (node, *sections):  # the run may have keys that were added with +
+            opened.enter_context(open_dict(section))
+        node.merge_with(stored, {"resume": str(folder)})
+    return node
+
+
+def may_change(key: str) -> bool:
+    return key in _MAY_CHANGE or key.startswith(_MAY_CHANGE_BELOW)
+
+
 def check_resumable(folder: Path, wanted: dict[str, Any]) -> None:
     """Refuse the config `wanted` if it differs from the stored one in a setting that a resume may not change."""
     stored, asked = run_file.flat(stored_config(folder)), run_file.flat(wanted)
     changed = [
         key
         for key in {**stored, **asked}
-        if key in stored or key.startswith(("task.", "optimizer."))  # other keys came with a later release
+        # Any other key came with a later release.
+        if key in stored or key.startswith(("task.", "optimizer.")) or (key.startswith("norm.") and asked[key])
         if stored.get(key) not in (asked.get(key), credentials.HIDDEN)
-        if key not in _MAY_CHANGE and not key.startswith(_MAY_CHANGE_BELOW)
+        if not may_change(key)
     ]
     if changed:
         key = min(changed, key=lambda key: key.startswith("task."))  # name norm.kind, not task.model.kind

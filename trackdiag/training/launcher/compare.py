@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +18,7 @@ from trackdiag.sinks.wandb.runs import close_run, open_run
 class Compare(Callback):
     """The Hydra callback that compares a sweep's runs when the sweep ends.
 
-    Hydra skips `on_multirun_end` when a job fails, so the callback only notes the sweep, and `launch` calls `finish`.
+    Hydra skips `on_multirun_end` when a job fails, so the callback only notes the sweep, for `afterwards` to compare.
 
     Args:
         summary_run: Whether to log the comparison to W&B too, as one more run in the sweep's group.
@@ -31,10 +33,18 @@ class Compare(Callback):
         self.begun.append((self, Path(config.hydra.sweep.dir).absolute(), config.wandb.mode.value))
 
     @classmethod
-    def finish(cls) -> None:
-        while cls.begun:
-            callback, folder, mode = cls.begun.pop()
-            callback._compare(folder, mode)
+    @contextlib.contextmanager
+    def afterwards(cls) -> Iterator[None]:
+        """Compare the sweeps that begin in the block, unless they are stopped."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            cls.begun.clear()
+            raise
+        finally:
+            while cls.begun:
+                callback, folder, mode = cls.begun.pop()
+                callback._compare(folder, mode)
 
     def _compare(self, folder: Path, mode: str) -> None:
         from trackdiag.analysis.comparison import Comparison
@@ -60,12 +70,14 @@ def _log_summary(comparison: Any, folder: Path, identity: dict[str, Any], mode: 
     from trackdiag.views.panels import sweep_charts
 
     identity = {**identity, "id": f"{identity['id']}-summary", "name": "comparison", "job_type": "summary"}
-    run = open_run(folder, identity, {}, mode)
+    run = open_run(folder, identity, {}, mode, resume=(folder / "wandb").exists())
     try:
         if not run.disabled:
             tables = {"tables/settings": comparison.rows(), "tables/runs": comparison.run_rows()}
+            tables |= {"tables/effects": effects} if (effects := comparison.effect_rows()) else {}
             charts = media.media_of(sweep_charts(comparison), Keys(Notices()), run, pictures=True)
             run.log({**{key: media.table_of(rows) for key, rows in tables.items()}, **charts})
             run.summary["verdict"] = comparison.verdict()
+            run.summary["effects"] = "\n\n".join(comparison.summary()[:-1])
     finally:
         close_run(run)

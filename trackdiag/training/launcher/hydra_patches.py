@@ -6,19 +6,34 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from omegaconf import DictConfig
 
 from trackdiag.training.config.files import FileConfigSource
 
 
 @contextlib.contextmanager
-def as_command_line(arguments: list[str]) -> Iterator[None]:
-    """Make `hydra.main` read `arguments`, use our reader of config files, and raise its errors."""
+def as_command_line(
+    arguments: list[str], around_a_sweep: Callable[[DictConfig], contextlib.AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Make `hydra.main` read `arguments`, use our reader of config files, and raise its errors.
+
+    A callback could not do the work of `around_a_sweep`, because Hydra turns a callback's errors into warnings.
+    """
+    instantiate_sweeper = Plugins.instantiate_sweeper
+
+    def begin_a_sweep(plugins: Plugins, *, config: DictConfig, **others: Any) -> Any:
+        undo.enter_context(around_a_sweep(config))
+        return instantiate_sweeper(plugins, config=config, **others)
+
     with contextlib.ExitStack() as undo:
+        undo.callback(setattr, Plugins, "instantiate_sweeper", instantiate_sweeper)
+        Plugins.instantiate_sweeper = begin_a_sweep  # type: ignore[method-assign,assignment]
         undo.callback(setattr, sys, "argv", sys.argv)
         # A multirun leaves its HydraConfig set, which would make a later `experiment` act as one of its jobs.
         undo.callback(setattr, HydraConfig.instance(), "cfg", HydraConfig.instance().cfg)

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trackdiag.core.notices import InputError, say
-from trackdiag.training.config import overrides
-from trackdiag.training.launcher import failures, hydra_patches, ranks, starting
+from trackdiag.training.config import norms, overrides
+from trackdiag.training.config.stored import CONF
+from trackdiag.training.launcher import failures, hydra_patches, multirun, ranks, starting
 from trackdiag.training.launcher.compare import Compare
 from trackdiag.training.launcher.messages import explained
-
-_PACKAGE = Path(__file__).resolve().parents[2]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # installed, or a checkout
+from trackdiag.training.launcher.sweep import Sweep
+from trackdiag.training.launcher.written import written_keys
 
 
 def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = None) -> None:
     """Run `job(cfg)` on trackdiag's configs, as `@hydra.main` would.
 
     Bad input prints one short message and exits with code 2. Set `HYDRA_FULL_ERROR=1` for the traceback. After a
-    `--multirun`, it prints a comparison of the runs.
+    `--multirun`, it prints a comparison of the runs. `resume=` takes the folder of a run or of a whole sweep.
 
     Args:
         job: A function of the composed config. Hydra's sweepers can optimise the number that it returns.
@@ -54,14 +54,19 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         arguments = [overrides.normalised(text) for text in given]
         for text in arguments:
             overrides.refuse_secrets(text)
-        config_name, arguments = starting.config_and_overrides(arguments, flags, CONF)
+        start = starting.start_of(arguments, flags)
+        arguments = start.overrides
         if ranks.rank():  # only rank 0 has an output folder
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
-        try:
-            with hydra_patches.as_command_line([*arguments, *flags]):
-                hydra.main(str(CONF), config_name, version_base="1.3")(_as_hydra_task(job))()
-        finally:
-            Compare.finish()
+        sweep = Sweep(start.resumes_a_sweep)
+        if str(start.cwd) != os.getcwd():
+            sys.path.append(str(start.cwd))
+        with (
+            contextlib.chdir(start.cwd),
+            Compare.afterwards(),
+            hydra_patches.as_command_line([*arguments, *start.flags], sweep.running),
+        ):
+            hydra.main(str(CONF), start.config_name, version_base="1.3")(_as_hydra_task(job, sweep))()
     except KeyboardInterrupt:
         sys.exit(130)
     except (InputError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
@@ -71,16 +76,21 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         sys.exit(2)
 
 
-def _as_hydra_task(job: Callable[[DictConfig], Any]) -> Callable[[DictConfig], Any]:
+def _as_hydra_task(job: Callable[[DictConfig], Any], sweep: Sweep) -> Callable[[DictConfig], Any]:
     """Wrap `job` in what must happen in its own process, which under a launcher is a worker."""
 
-    @functools.wraps(job)
-    def run(cfg: DictConfig) -> Any:
+    def guarded(cfg: DictConfig) -> Any:
         try:
+            if "norm" in cfg and not OmegaConf.missing_keys(cfg):  # the job may store its config before it builds a Job
+                norms.settle(cfg, written_keys())
             return job(cfg)
         except Exception as error:
             failures.clean_up(cfg, error)
             raise
+
+    @functools.wraps(job)
+    def run(cfg: DictConfig) -> Any:
+        return sweep.run_job(guarded, cfg) if multirun.is_multirun() else guarded(cfg)
 
     return run
 

@@ -30,16 +30,19 @@ def group_and_name(folder: Path) -> tuple[str | None, str | None]:
     """The sweep's group, and the job's overrides that differ between jobs. (None, None) outside a sweep."""
     if not is_multirun():
         return None, None
-    sweep = next((above for above in folder.parents if (above / SWEEP_FILE).exists()), folder.parent)
-    parser = OverridesParser.create()
-    own = list(HydraConfig.get().overrides.task)
-    swept = {
-        override.key_or_group
-        for override in parser.parse_overrides(_sweep_overrides(sweep))
-        if override.is_sweep_override()
-    }
+    parser, own, swept = OverridesParser.create(), list(HydraConfig.get().overrides.task), swept_keys(folder)
     differing = [text for text in own if parser.parse_override(text).key_or_group in swept]
-    return group_of(sweep), ",".join(differing or own) or None
+    return group_of(_sweep_above(folder)), ",".join(differing or own) or None
+
+
+def swept_keys(folder: Path) -> set[str]:
+    """The keys that differ between the job in `folder` and the others of its sweep."""
+    parsed = OverridesParser.create().parse_overrides(_sweep_overrides(_sweep_above(folder)))
+    return {override.key_or_group for override in parsed if override.is_sweep_override()}
+
+
+def _sweep_above(folder: Path) -> Path:
+    return next((above for above in folder.parents if (above / SWEEP_FILE).exists()), folder.parent)
 
 
 def _sweep_overrides(sweep: Path) -> list[str]:

@@ -1,9 +1,9 @@
-"""Chooses the config that a command line starts from: `config.yaml`, or the stored config of a resumed run."""
+"""Chooses what a command line starts from: `config.yaml`, a stored run's config, or a stored sweep's command."""
 
 from __future__ import annotations
 
-import contextlib
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,58 +12,96 @@ from omegaconf import OmegaConf, open_dict
 
 from trackdiag.core.notices import InputError
 from trackdiag.store import run_file
-from trackdiag.training.config import overrides, schema
-from trackdiag.training.config.stored import stored_config
+from trackdiag.training.config import overrides, schema, stored
 from trackdiag.training.launcher import multirun, ranks
 
 _RESUMED = "trackdiag_resumed"
+_LAUNCHER = re.compile(r"\+*hydra[./]launcher")
 
 
-def config_and_overrides(arguments: list[str], flags: list[str], conf: Path) -> tuple[str, list[str]]:
-    """The name of the primary config, and its overrides. `resume=FOLDER` replaces `config.yaml` with the stored one."""
+@dataclass(frozen=True)
+class Start:
+    """What to give Hydra, and the folder to run it in."""
+
+    overrides: list[str]
+    flags: list[str]
+    config_name: str = "config"
+    resumes_a_sweep: bool = False
+    cwd: Path = field(default_factory=Path.cwd)
+
+
+def start_of(arguments: list[str], flags: list[str]) -> Start:
     given = _last(arguments, "resume")
-    folder = Path(given or "").expanduser().absolute()
-    is_the_output_folder = given and Path(given) == Path(_last(arguments, "hydra.run.dir") or "")
-    if is_the_output_folder and not run_file.read(folder):
-        return "config", [*arguments, "resume=null"]  # the first start of a script that is requeued as it is
     if given is None:
         _refuse_a_used_folder(arguments)
-        return "config", arguments
-    stored = stored_config(folder)
+        return Start(arguments, flags)
+    folder = Path(given).expanduser().absolute()
+    if (folder / multirun.SWEEP_FILE).is_file():
+        return _resumed_sweep(folder, arguments, flags)
+    outputs = (_last(arguments, f"hydra.{kind}.dir") for kind in ("run", "sweep"))
+    if Path(given) in (Path(output) for output in outputs if output) and not run_file.read(folder):
+        # The first start of a script that is requeued as it is.
+        return Start([text for text in arguments if not text.startswith("resume=")], flags)
+    return _resumed_run(folder, arguments, flags)
+
+
+def _resumed_run(folder: Path, arguments: list[str], flags: list[str]) -> Start:
+    node = stored.resumed_config(folder)
     if {"-m", "--multirun"} & set(flags):
-        raise InputError("resume goes on with one run, so it cannot be used with --multirun")
+        raise InputError(f"{folder} holds one run, so resume cannot be used with --multirun")
     kept = []
     for text in arguments:
         key, _, value = text.partition("=")
         if key == "sweep":
-            raise InputError("resume goes on with one run, so it cannot be used with sweep=")
+            raise InputError(f"{folder} holds one run, so resume cannot be used with sweep=")
         if key in schema.GROUPS:  # the original command may be repeated with resume= added
             chosen = run_file.read(folder).get("choices", {}).get(key)
             if value != chosen:
                 raise InputError(f"{text} does not fit the run in {folder}, which has {key}={chosen}")
         elif key not in ("resume", "hydra.run.dir"):
             kept.append(f"+{text}" if re.match(r"\+[^+]", text) else text)
-    _register_resumed(stored, folder, conf)
-    return _RESUMED, kept
-
-
-def _register_resumed(stored: dict[str, Any], folder: Path, conf: Path) -> None:
-    written: Any = OmegaConf.to_container(OmegaConf.load(conf / "config.yaml"))
-    defaults = {key: value for key, value in written.items() if key not in ("defaults", "hydra")}
-    node: Any = OmegaConf.merge(schema.Config, defaults)  # for the settings that are newer than the run
-    sections = [node[key] for key in defaults if OmegaConf.is_dict(node[key])]
-    with contextlib.ExitStack() as opened:
-        for section in (node, *sections):  # the run may have keys that were added with +
-            opened.enter_context(open_dict(section))
-        node.merge_with(
-            stored,
-            {
-                "defaults": ["_self_", {"override hydra/job_logging": "stdout"}],
-                "resume": str(folder),
-                "hydra": {"run": {"dir": str(folder)}, "output_subdir": None},
-            },
-        )
+    with open_dict(node):
+        node.defaults = ["_self_", {"override hydra/job_logging": "stdout"}]
+        node.hydra = {"run": {"dir": str(folder)}, "output_subdir": None}
     ConfigStore.instance().store(name=_RESUMED, node=node)
+    return Start(kept, flags, _RESUMED)
+
+
+def _resumed_sweep(folder: Path, arguments: list[str], flags: list[str]) -> Start:
+    """The sweep's first command, from Hydra's own file. The same command gives each job the same folder."""
+    try:
+        config: Any = OmegaConf.to_container(OmegaConf.load(folder / multirun.SWEEP_FILE))
+        hydra = config["hydra"]
+        first = [*hydra["overrides"]["task"], *hydra["overrides"]["hydra"]]
+    except (KeyError, TypeError, OSError, ValueError) as error:
+        raise InputError(f"{folder / multirun.SWEEP_FILE} is not the file of a Hydra sweep ({error!r})") from None
+    launcher = [text for text in arguments if _LAUNCHER.match(text)]
+    for text in arguments:
+        if text not in (*first, *launcher) and not text.startswith(("resume=", "hydra.sweep.dir=")):
+            raise InputError(
+                f"{text} was not a part of the sweep in {folder}. A resumed sweep may change only its launcher"
+            )
+    is_replaced = any(text.startswith("hydra/launcher=") and text not in first for text in launcher)
+    kept = [
+        text
+        for text in first
+        if not text.startswith(("hydra.sweep.dir=", "hydra.mode=", "resume="))
+        and not (text in launcher or (is_replaced and _LAUNCHER.match(text)))
+    ]
+    if "convert" not in config.get("norm", {}):  # its first jobs ran before there was any conversion
+        kept.append("norm.convert=[]")
+    sources = {source["provider"]: source["path"] for source in hydra["runtime"]["config_sources"]}
+    if not flags or set(flags) <= {"-m", "--multirun"}:
+        paths = {"--config-dir": sources.get("command-line"), "--config-path": sources.get("main")}
+        flags = [f"{flag}={path}" for flag, path in paths.items() if path and Path(path).is_dir()]
+    cwd = Path(hydra["runtime"]["cwd"])
+    return Start(
+        [*kept, *launcher, f"hydra.sweep.dir={overrides.quoted(str(folder))}"],
+        [*flags, "--multirun"],
+        hydra["job"]["config_name"],
+        resumes_a_sweep=True,
+        cwd=cwd if cwd.is_dir() else Path.cwd(),
+    )
 
 
 def _refuse_a_used_folder(arguments: list[str]) -> None:
@@ -72,7 +110,9 @@ def _refuse_a_used_folder(arguments: list[str]) -> None:
     if folder and Path(folder, run_file.FILE_NAME).exists():
         raise run_file.already_used(folder)
     if sweep and Path(sweep, multirun.SWEEP_FILE).exists():
-        raise InputError(f"{sweep} already holds a sweep. Resume its runs one by one, or choose a new folder")
+        raise InputError(
+            f"{sweep} already holds a sweep. Finish it with {run_file.to_resume(sweep)}, or choose a new folder"
+        )
 
 
 def _last(arguments: list[str], key: str) -> str | None:

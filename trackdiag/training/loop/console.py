@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,17 +11,38 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from trackdiag.core.notices import printable
-from trackdiag.store.history import History, what_was_checked
+from trackdiag.store.history import what_was_checked
+from trackdiag.store.runs import Run
 from trackdiag.views import terminal
 
 _PLAIN_LINES = 10
 _REFRESH_SECONDS = 0.2
+_LEAST_BAR = 10
 
 
 def _describe(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{printable(key)} {float(value):.4g}" for key, value in metrics.items())
+
+
+def _fitted(metrics: Mapping[str, Any], room: int) -> str:
+    """Where the line is too long, the keys lose their prefixes, and then whole values go. None is cut or wrapped."""
+    short = {key.rpartition("/")[2]: value for key, value in metrics.items()}
+    choices = [metrics, *[short] * (len(short) == len(metrics)), dict(list(metrics.items())[-1:])]
+    return next((line for line in map(_describe, choices) if len(line) <= room), "")
+
+
+def _columns() -> list[Any]:
+    """The bar alone gives way in a narrow terminal."""
+    whole = functools.partial(Column, no_wrap=True)
+    return [
+        BarColumn(),
+        MofNCompleteColumn(table_column=whole()),
+        TimeRemainingColumn(table_column=whole()),
+        TextColumn("{task.description}", markup=False, table_column=whole()),
+    ]
 
 
 @contextlib.contextmanager
@@ -36,29 +58,30 @@ def progress(done: int, steps: int, quiet: bool) -> Iterator[Callable[[int, Mapp
 
         yield line
         return
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console) as bar:
+    with Progress(*_columns(), console=console) as bar:
         task, shown_at = bar.add_task("", total=steps, completed=done), 0.0
 
         def advance(step: int, metrics: Mapping[str, Any]) -> None:
             nonlocal shown_at
             if step == steps or time.monotonic() - shown_at > _REFRESH_SECONDS:  # reading a loss waits for the device
                 shown_at = time.monotonic()
-                bar.update(task, completed=step, description=_describe(metrics))
+                room = console.width - _LEAST_BAR - 2 * len(str(steps)) - len(" / 0:00:00 ") - 1
+                bar.update(task, completed=step, description=_fitted(metrics, room))
 
         yield advance
 
 
-def print_summary(history: History, metrics: Mapping[str, float], files: Mapping[str, Path], brief: bool) -> None:
-    console = terminal.console()
-    if not brief:
+def print_summary(run: Run, metrics: Mapping[str, float], files: Mapping[str, Path], brief: bool) -> None:
+    console, history = terminal.console(), run.record
+    if history is not None and not brief:
         for step in history.sample_steps()[-1:]:
             console.print()
             console.print(terminal.layer_table(history.report(step)))
         for name, steps in history.attribution_steps().items():
             console.print(terminal.ranked_table(f"{name} at step {steps[-1]}", history.attributions(steps[-1])[name]))
         for finding in history.findings:
-            console.print(terminal.text(finding, "" if finding.severity == "info" else "bold red"), soft_wrap=True)
+            style = "" if finding.severity == "info" else "bold red"
+            console.print(terminal.text(terminal.with_overrides(finding, run), style), soft_wrap=True)
         if history.meta.get("rules") and not history.findings:
             console.print(terminal.text(what_was_checked(history)), soft_wrap=True)
     console.print(terminal.text(_describe(metrics), "bold"), soft_wrap=True)

@@ -19,10 +19,11 @@ from trackdiag.store import checkpoints, run_file
 from trackdiag.store.history import load
 from trackdiag.store.runs import find_runs
 from trackdiag.torch_access import isolation
-from trackdiag.training.config import building, checks, diagnostics, resolving
+from trackdiag.training.config import building, checks, diagnostics, norms, resolving
 from trackdiag.training.launcher import multirun, ranks, signals
 from trackdiag.training.launcher.experiment import run_folder
-from trackdiag.training.loop import console
+from trackdiag.training.launcher.written import written_keys
+from trackdiag.training.loop import applying, console
 from trackdiag.training.loop.resume import Resumption
 from trackdiag.training.loop.saving import Saver
 from trackdiag.training.loop.schedule import rate_factor
@@ -68,6 +69,8 @@ class Job:
 
     def __init__(self, cfg: DictConfig) -> None:
         checks.check(cfg)
+        written, composed = written_keys(), cfg
+        norms.settle(cfg, written)
         self._stored_config = resolving.shareable(cfg)
         values = resolving.plain(cfg)
         self.cfg = cfg = OmegaConf.create(values)
@@ -77,6 +80,7 @@ class Job:
         self.task: Task = building.build(values["task"], "task")
         if not isinstance(self.task, Task):
             raise InputError(f"task._target_ must build a trackdiag.training.Task, not {type(self.task).__name__}")
+        self._no_effect = self._apply_settings(composed, values, written)
         self.model: nn.Module = self.task.model.to(self._device)
         self.task.start(self._device, cfg.seed)
         self.optimizer: torch.optim.Optimizer = building.build(
@@ -86,6 +90,12 @@ class Job:
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=cfg.precision == "float16")
         self._state = TrainingState(model=self.model, optimizer=self.optimizer, scaler=self._scaler, task=self.task)
         probes = self.task.probes()
+        if self.task._saliency is not None:  # it is on unless the user says otherwise, and the run stores which
+            if self._resumption is None and "diagnostics.saliency" not in written:
+                composed.diagnostics.saliency = cfg.diagnostics.saliency = True
+                self._stored_config = resolving.shareable(composed)
+            probes = [*probes, *[self.task._saliency] * cfg.diagnostics.saliency]
+            values["diagnostics"]["saliency"] = False
         with isolation.isolated():  # a measurement's constructor must not use up training's random numbers
             self.watch_options = diagnostics.watch_options(
                 values["diagnostics"], self.model, scaler=self._scaler, probes=probes
@@ -102,6 +112,20 @@ class Job:
             self.task.model = nn.parallel.DistributedDataParallel(self.model)
             _seed((cfg.seed + ranks.rank()) % 2**32)  # each rank has the same weights but its own dropout
         self._restore()
+        signals.wait_for_the_loop()
+
+    def _apply_settings(self, composed: DictConfig, values: dict[str, Any], written: set[str]) -> dict[str, str]:
+        """Convert the model's norms, and return why each setting that has no effect has none."""
+        done, no_effect = applying.convert(self.task, values["norm"])
+        if self._resumption is None:  # a stored config no longer shows what the task interpolates
+            no_effect = applying.without_effect(composed, self.task, written) | no_effect
+        settings = run_file.flat(values)
+        for line in done if not (ranks.rank() or multirun.is_multirun()) else ():
+            say(line)
+        for why in dict.fromkeys(no_effect.values()) if not ranks.rank() else ():
+            named = [f"{key}={str(settings[key]).lower()}" for key in no_effect if no_effect[key] == why]
+            say(f"warning: {' and '.join(named)} {'have' if named[1:] else 'has'} no effect on this task: {why}")
+        return no_effect
 
     def _restore(self) -> None:
         checkpoint = None if self._resumption is None else self._resumption.checkpoint
@@ -128,6 +152,9 @@ class Job:
                 self._restore()
             self._resumption.rewind(monitor, run)
             self._resumption = None
+        if self._no_effect and self._folder is not None and not ranks.rank():
+            earlier = run_file.read(self._folder).get("no_effect", {})
+            run_file.update(self._folder, no_effect=earlier | self._no_effect)
         saver = Saver(self._state, self._stored_config, monitor, run)
         quiet = ranks.rank() > 0 or multirun.is_multirun()
         latest: dict[str, Any] = dict(self.metrics)
@@ -135,7 +162,7 @@ class Job:
             while self.step < cfg.steps:
                 self.step += 1
                 values = self._train_step()
-                stop_signal = self._agreed_signal(requests)
+                stop_signal = self._agreed_signal(requests.received)
                 saving = self.step % cfg.checkpoint.every == 0 or self.step == cfg.steps or bool(stop_signal)
                 scheduled = self.step % cfg.evaluate_every == 0 or self.step % cfg.checkpoint.every == 0
                 evaluated = self._evaluate() if (saving or scheduled) and not ranks.rank() else {}
@@ -149,9 +176,8 @@ class Job:
                     self.metrics = {key: float(value) for key, value in latest.items()}
                     saver.save(self.step, self.metrics, cfg.checkpoint.keep, is_last=self.step == cfg.steps)
                 if stop_signal:
-                    go_on = f"Go on with {run_file.to_resume(self._folder)}"
-                    rest = ". Jobs of the sweep that had not begun are not run" * multirun.is_multirun()
-                    signals.stop(stop_signal, f"stopped after step {self.step}. {go_on}{rest}")
+                    go_on = "" if multirun.is_multirun() else f". Go on with {run_file.to_resume(self._folder)}"
+                    signals.stop(stop_signal, f"stopped after step {self.step}{go_on}")
 
     def _train_step(self) -> dict[str, Any]:
         cfg, optimizer, scaler = self.cfg, self.optimizer, self._scaler
@@ -200,12 +226,13 @@ class Job:
         if self._folder is not None and not ranks.rank():
             history = load(self._folder)
             shown = {key: self.metrics[key] for key in ("train/loss", self.task.metric) if key in self.metrics}
-            run_file.update(self._folder, metric=self.task.metric, higher_is_better=self.task.higher_is_better)
             files = {"run folder": self._folder}
             if not multirun.is_multirun():
                 files |= {"record": history.path, "checkpoints": self._folder / checkpoints.FOLDER}
-            files["report"] = write_page(find_runs([self._folder]), self._folder / "report.html")
-            console.print_summary(history, shown, files, brief=multirun.is_multirun())
+            (run,) = find_runs([self._folder])
+            files["report"] = write_page([run], self._folder / "report.html")
+            run_file.update(self._folder, metric=self.task.metric, higher_is_better=self.task.higher_is_better)
+            console.print_summary(run, shown, files, brief=multirun.is_multirun())
         return self.metrics.get(self.task.metric, math.nan)
 
 

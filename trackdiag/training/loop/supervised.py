@@ -1,37 +1,45 @@
-"""Supervised training of any model on any (input, target) data."""
+"""Supervised training of any model on any data."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from trackdiag.attribution.saliency import quiet_saliency
 from trackdiag.capture.layers import unwrap
 from trackdiag.core.notices import InputError
+from trackdiag.core.records import FeatureScores
+from trackdiag.measurements.probes import probe
 from trackdiag.torch_access import nested
+from trackdiag.training.loop import datasets
+from trackdiag.training.loop.datasets import is_indexed, take
 from trackdiag.training.loop.loaders import shield_workers
+from trackdiag.training.loop.objective import Objective
 from trackdiag.training.loop.task import Task
 
 _EVALUATION_BATCH = 512
+_PROBE_BATCH = 256
 
 
 class Supervised(Task):
-    """The task that trains a model on (input, target) pairs.
+    """The task that trains a model on (input, target) pairs, or on dicts.
 
     With a validation set it reports `val/loss`. It also reports `val/accuracy` if the targets are class indices and
     the outputs have the shape (batch, classes).
 
     Args:
         model: The module to train. A tuple of inputs is passed as its arguments, and a dict as keyword arguments.
-        data: The training set, a (training, validation) tuple, or `{"train": ..., "val": ...}`. Each set is a Dataset
-            of (input, target), a pair of tensors, or any iterable of such batches, such as a DataLoader.
-        loss: A function or module that takes the model's output and the target, and returns a scalar.
+        data: The training set, a (training, validation) tuple, or `{"train": ..., "val": ...}`. Each set is an (input,
+            target) pair of tensors, numpy arrays or DataFrames, a dict of arrays, a Dataset of pairs or dicts, or any
+            iterable of such batches, such as a DataLoader. A dict has its target under `labels`, `label`, `targets`,
+            `target` or `y`.
+        loss: A function or module that takes the model's output and the target, and returns a scalar. By default it
+            is the cross-entropy. It is not used if the model returns its own loss for a dict, as Hugging Face's do.
         batch_size: The number of examples in a step, over all ranks. An iterable of batches keeps its own size.
 
     Example:
@@ -42,31 +50,41 @@ class Supervised(Task):
         ['val/accuracy', 'val/loss']
     """
 
-    def __init__(self, model: nn.Module, data: Any, loss: Callable[[Any, Any], Tensor], batch_size: int = 64) -> None:
+    def __init__(
+        self, model: nn.Module, data: Any, loss: Callable[[Any, Any], Tensor] | None = None, batch_size: int = 64
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"task.model must build a torch.nn.Module, not {type(model).__name__}")
         if batch_size < 1:
             raise InputError(f"task.batch_size must be 1 or more, not {batch_size}")
-        self.model, self._loss, self._batch_size = model, loss, batch_size
-        self._train, self._val = _split(data)
+        if hasattr(model, "from_pretrained") and not any(module.training for module in model.modules()):
+            model.train()  # Hugging Face loads a model in eval mode
+        self.model, self._objective, self._batch_size = model, Objective(loss), batch_size
+        self._loss = self._objective.loss
+        sets = datasets.read(data, model)
+        self._train, self._val, self._columns = sets.train, sets.val, sets.columns
         for part in (self._train, self._val):
             shield_workers(part)
-        self.supports_ranks = _is_indexed(self._train)
-        if not _is_indexed(self._train):
+        self.supports_ranks = is_indexed(self._train)
+        if not is_indexed(self._train):
             self.not_restored = "the position in the training data, since it is an iterable and not a Dataset"
         self._stream: Iterator[Any] = iter(())
         self._order: tuple[int, np.ndarray] | None = None
         if self._val is not None:
             self.metric = "val/loss"
+        if self._columns and self._train.tensors[0].is_floating_point():
+            self._saliency = probe(self._saliency_by_column, name="saliency")
 
     def start(self, device: torch.device, seed: int) -> None:
         super().start(device, seed)
+        is_double = any(parameter.dtype == torch.float64 for parameter in self.model.parameters())
+        self._widest = torch.float64 if is_double else torch.float32
         if isinstance(self._loss, nn.Module):
             self._loss.to(device)
 
     def loss(self, step: int) -> Tensor:
-        inputs, targets = self._on_device(self._indexed_batch(step) if _is_indexed(self._train) else self._streamed())
-        return self._loss(_call(self.model, inputs), targets)
+        batch = self._indexed_batch(step) if is_indexed(self._train) else self._streamed()
+        return self._objective(self.model, self._on_device(batch)).loss
 
     def _indexed_batch(self, step: int) -> Any:
         """The batch depends only on the seed and the step, so a resume has no position to restore."""
@@ -80,7 +98,7 @@ class Supervised(Task):
             if batch < dist.get_world_size():
                 raise InputError(f"a batch of {batch} cannot be shared among {dist.get_world_size()} processes")
             indices = indices[dist.get_rank() :: dist.get_world_size()]
-        return _take(self._train, indices.tolist())
+        return take(self._train, indices.tolist())
 
     def _streamed(self) -> Any:
         batch = next(self._stream, None)
@@ -92,28 +110,54 @@ class Supervised(Task):
         return batch
 
     def _on_device(self, batch: Any) -> Any:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise InputError(f"each batch of task.data must be an (input, target) pair, not {type(batch).__name__}")
-        return nested.replace(batch, lambda _, tensor: tensor.to(self.device))
+        """numpy and pandas hold float64, which few models take."""
+
+        def moved(_: nested.Path, values: Any) -> Any:
+            if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
+                return values
+            tensor = torch.as_tensor(values)
+            return tensor.to(self.device, self._widest if tensor.dtype == torch.float64 else None)
+
+        return nested.replace(batch, moved, kind=Tensor | np.ndarray)
 
     @torch.no_grad()
     def evaluate(self) -> Mapping[str, float]:
         if self._val is None:
             return {}
-        val: Any = self._val
-        rows = list(range(len(val))) if _is_indexed(val) else []
-        batches: Any = (_take(val, rows[i : i + _EVALUATION_BATCH]) for i in rows[::_EVALUATION_BATCH]) if rows else val
         loss = examples = right = labels = 0.0
-        for inputs, targets in map(self._on_device, batches):
-            outputs = _call(unwrap(self.model), inputs)
-            loss += float(self._loss(outputs, targets)) * len(targets)
-            examples += len(targets)
-            if isinstance(outputs, Tensor) and outputs.ndim == 2 and targets.ndim == 1 and targets.dtype == torch.long:
-                right += int((outputs.argmax(1) == targets).sum())
-                labels += len(targets)
+        for batch in self._validation_batches():
+            result = self._objective(unwrap(self.model), self._on_device(batch))
+            loss += float(result.loss) * result.examples
+            examples += result.examples
+            if result.right is not None:
+                right += int(result.right.sum())
+                labels += len(result.right)
         if labels:
             self.metric, self.higher_is_better = "val/accuracy", True
         return {"val/loss": loss / max(examples, 1), **({"val/accuracy": right / labels} if labels else {})}
+
+    def _validation_batches(self) -> Iterator[Any]:
+        if not is_indexed(self._val):
+            return iter(self._val)
+        rows = list(range(len(self._val)))
+        # Dicts are for models such as language models, whose logits would not fit a large batch.
+        size = self._batch_size if rows and isinstance(self._val[0], Mapping) else _EVALUATION_BATCH
+        return (take(self._val, rows[start : start + size]) for start in rows[::size])
+
+    def _probe_batch(self) -> Any:
+        """The same examples each time, spread over the validation set, or else over the training set."""
+        data = self._val if isinstance(self._val, type(self._train)) and len(self._val) else self._train
+        rows = np.linspace(0, len(data) - 1, min(len(data), _PROBE_BATCH)).astype(int)
+        return self._on_device(take(data, rows.tolist()))
+
+    def _saliency_by_column(self, model: nn.Module) -> FeatureScores:
+        return quiet_saliency(model, self._probe_batch()[0], "jacobian", self._columns)
+
+    def _unused_settings(self) -> dict[str, str]:
+        unused = {} if self._val is not None else {"evaluate_every": "task.data has no validation set"}
+        if not is_indexed(self._train):
+            unused["task.batch_size"] = "task.data is an iterable of batches, which keep their own size"
+        return unused
 
     def state_dict(self) -> dict[str, Any]:
         loss = {"loss": self._loss.state_dict()} if isinstance(self._loss, nn.Module) else {}
@@ -123,39 +167,3 @@ class Supervised(Task):
         self.metric, self.higher_is_better = state["metric"], state["higher_is_better"]
         if isinstance(self._loss, nn.Module) and "loss" in state:
             self._loss.load_state_dict(state["loss"])
-
-
-def _call(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-
-
-def _is_indexed(data: Any) -> bool:
-    return isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-
-
-def _take(data: Any, indices: list[int]) -> Any:
-    return data[indices] if isinstance(data, TensorDataset) else default_collate([data[i] for i in indices])
-
-
-def _is_tensor_pair(data: Any) -> bool:
-    return isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(d, Tensor | np.ndarray) for d in data)
-
-
-def _split(data: Any) -> tuple[Any, Any]:
-    sets: Any
-    if isinstance(data, Mapping) and "train" in data:
-        sets = data["train"], data.get("val")
-    else:
-        sets = data if isinstance(data, tuple) and len(data) == 2 and not _is_tensor_pair(data) else (data, None)
-    train, val = (TensorDataset(*map(torch.as_tensor, s)) if _is_tensor_pair(s) else s for s in sets)
-    for part in itertools.chain([train], [] if val is None else [val]):
-        if isinstance(part, str | Tensor | Mapping) or not (_is_indexed(part) or isinstance(part, Iterable)):
-            raise InputError(
-                "task.data must build a Dataset, a DataLoader or a pair of tensors, or a (train, val) tuple of those, "
-                f"not {type(part).__name__}"
-            )
-    if _is_indexed(train) and not len(train):
-        raise InputError("task.data built an empty training set")
-    return train, val

@@ -44,6 +44,7 @@ class Task:
     higher_is_better = False
     supports_ranks = False
     not_restored = ""
+    _saliency: Probe | None = None  # takes the place of the watch's own saliency, which knows no feature's name
 
     def start(self, device: torch.device, seed: int) -> None:
         """Prepare for training. The job calls this once, and it sets `self.device` and `self.seed`.
@@ -76,6 +77,10 @@ class Task:
     def probes(self) -> Sequence[Probe]:
         """Return the probes for `watch` to run. See `trackdiag.probe`."""
         return ()
+
+    def _unused_settings(self) -> dict[str, str]:
+        """Why a setting would change nothing on this task, by its key."""
+        return {"evaluate_every": "the task has no evaluation"} if type(self).evaluate is Task.evaluate else {}
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs besides the model. It may hold only tensors and plain Python values."""

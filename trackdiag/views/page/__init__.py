@@ -17,6 +17,7 @@ from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.names import label, storable
 from trackdiag.core.notices import InputError
 from trackdiag.core.records import Finding
+from trackdiag.diagnosis.remedies import overrides_for
 from trackdiag.store.atomic import write_atomically
 from trackdiag.store.history import History, what_was_checked
 from trackdiag.store.runs import Run
@@ -67,13 +68,17 @@ def run_page(run: Run) -> str:
         sections.append({"title": "One tensor", "picker": picker(view)})
         labelled = [{**row, "layer": label(row["layer"])} for row in layers]
         sections.append({"title": f"Layer table at step {view.latest.step}", "table": labelled})
-    findings = [_finding(finding, view, drawn) for finding in record.findings]
+    config = run.info.get("config") or {}
+    findings = [_finding(f, view, drawn) | {"overrides": overrides_for(f, config)} for f in record.findings]
     return _page(run.name, _headline(record), facts, findings, sections)
 
 
 def comparison_page(comparison: Comparison) -> str:
-    """The HTML of a sweep: the verdict, the ranked settings, the charts, the runs and their findings."""
+    """The HTML of a sweep: the verdict, the effects, the ranked settings, the charts, the runs and their findings."""
+    *paragraphs, verdict = comparison.summary()
+    effects = {"title": "Effects by factor", "paragraphs": paragraphs, "table": comparison.effect_rows() or None}
     sections = [
+        *[effects] * bool(paragraphs or effects["table"]),
         {"title": "Settings, best first", "table": comparison.rows()},
         _section("Curves and profiles", panels.sweep_charts(comparison)),
         {"title": "Runs", "table": comparison.run_rows()},
@@ -87,7 +92,7 @@ def comparison_page(comparison: Comparison) -> str:
     if findings:
         columns = ("run", "rule", "where", "step", "message")
         sections.append({"title": "Findings", "table": [{c: finding[c] for c in columns} for finding in findings]})
-    return _page(f"{len(comparison.runs)} runs compared", comparison.verdict(), [], [], sections)
+    return _page(f"{len(comparison.runs)} runs compared", verdict, [], [], sections)
 
 
 def _headline(record: History) -> str:

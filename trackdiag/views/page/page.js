@@ -118,6 +118,7 @@
     add(box, "strong", `${finding.severity}: ${finding.rule} in ${finding.where || "the model"}, step ${finding.step}`);
     add(box, "p", (finding.source ? finding.source + ": " : "") + finding.message);
     if (finding.advice) add(box, "p", "Try: " + finding.advice);
+    if (finding.overrides.length) add(box, "p", "Overrides: " + finding.overrides.map((own) => own.join(" ")).join(", or "));
     const numbers = Object.entries(finding.evidence).map(([name, value]) => `${name} ${shown(value)}`);
     const evidence = add(box, "p", numbers.join(" · "), "evidence");
     for (const key of finding.charts) add(evidence, "a", "See the chart of " + key).href = "#" + anchor(key);
@@ -135,6 +136,7 @@
     const element = Object.assign(add(main, "section"), { id: "section-" + i });
     add(nav, "a", section.title).href = "#" + element.id;
     add(element, "h2", section.title);
+    for (const paragraph of section.paragraphs ?? []) add(element, "p", paragraph, "prose");
     if (section.charts) showCharts(element, section.charts);
     if (section.picker) drawing.push(showPicker(element, section.picker));
     if (section.table) showTable(element, section.table);

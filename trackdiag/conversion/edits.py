@@ -1,0 +1,67 @@
+"""The changes of one conversion. They are undone if a later one is refused, so a refusal leaves the model as it was."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from trackdiag.core.notices import InputError
+from trackdiag.core.records import spoken
+
+
+class Edits:
+    """Makes and records changes to `model`.
+
+    Attributes:
+        changes: What was done, by the name of the module.
+    """
+
+    def __init__(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
+        self.model, self._undo = model, undo
+        self.changes: dict[str, str] = {}
+
+    def set(self, module: nn.Module, attribute: str, value: Any) -> None:
+        self._undo.callback(setattr, module, attribute, getattr(module, attribute))
+        setattr(module, attribute, value)
+
+    def replace(self, old: nn.Module, new: nn.Module) -> None:
+        """Put `new` in every place that holds `old`, so that a shared layer stays shared."""
+        new.train(old.training)
+        for parent in list(self.model.modules()):
+            for key in [key for key, child in parent._modules.items() if child is old]:
+                self.set(parent, key, new)
+
+    def rearrange(self, sequence: nn.Module, children: list[tuple[str, Any]]) -> None:
+        def put(items: list[tuple[str, Any]]) -> None:
+            sequence._modules.clear()
+            sequence._modules.update(items)
+
+        self._undo.callback(put, list(sequence._modules.items()))
+        put(children)
+
+    def note(self, name: str, change: str) -> None:
+        self.changes[name] = f"{self.changes[name]}; {change}" if name in self.changes else change
+
+    def factory(self, near: nn.Module) -> dict[str, Any]:
+        """The device and the dtype for a new layer."""
+        tensors = (*near.parameters(), *near.buffers(), *self.model.parameters())
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        return {} if like is None else {"device": like.device, "dtype": like.dtype}
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[Edits]:
+    with contextlib.ExitStack() as undo:
+        yield Edits(model, undo)
+        undo.pop_all()
+
+
+def refusal(name: str, module: nn.Module, why: str) -> InputError:
+    return InputError(f"cannot convert {spoken(name) if name else 'the model'} ({type(module).__name__}): {why}")
+
+
+def joined(parent: str, key: str) -> str:
+    return f"{parent}.{key}" if parent else key

@@ -1,0 +1,145 @@
+"""Runs a model on a batch and gives its loss, whether the batch is an (input, target) pair or a dict."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trackdiag.capture.layers import unwrap
+from trackdiag.core.notices import InputError, say
+from trackdiag.torch_access import nested
+from trackdiag.training.loop.datasets import TARGET_KEYS
+
+_TAKE_CLASSES = ("crossentropy", "nll")
+_ELEMENTWISE = ("mse", "l1", "smoothl1", "huber", "bce", "bcewithlogits", "poissonnll")
+_FUNCTIONS = {"binarycrossentropy": "bce", "binarycrossentropywithlogits": "bcewithlogits"}
+
+
+class Result(NamedTuple):
+    """A batch's mean loss and its size, and for a classifier, whether each example was right."""
+
+    loss: Tensor
+    examples: int
+    right: Tensor | None = None
+
+
+class Objective:
+    """For torch's own losses, it fits the output and the target to each other. Any other gets them as they are."""
+
+    def __init__(self, loss: Callable[[Any, Any], Tensor] | None) -> None:
+        self.loss = self._used = nn.CrossEntropyLoss() if loss is None else loss
+        self._told = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> Result:
+        if isinstance(batch, Mapping):
+            outputs, targets = _call_on_a_dict(model, batch)
+            if (own := _own_loss(outputs)) is not None:
+                if not _is_the_default(self.loss):
+                    self._tell("warning: task.loss has no effect on this task: the model returns its own loss")
+                size = next((len(tensor) for _, tensor in nested.tensors(batch) if tensor.ndim), 1)
+                return Result(own, size, _right(_prediction(outputs), targets))
+            if targets is None:
+                raise InputError(
+                    f"a batch of task.data has the keys {', '.join(map(str, batch))}, and the model returns no loss "
+                    f"for it. Put the target under one of the keys {', '.join(TARGET_KEYS)}"
+                )
+        elif isinstance(batch, tuple | list) and len(batch) == 2:
+            outputs, targets = _call(model, batch[0]), batch[1]
+        else:
+            raise InputError(
+                f"each batch of task.data must be an (input, target) pair or a dict, not {type(batch).__name__}"
+            )
+        if _kind_of(self.loss) and isinstance(targets, Tensor) and isinstance(_prediction(outputs), Tensor):
+            outputs, targets = self._fitted(_prediction(outputs), targets)
+        is_binary = self._used is not self.loss and _kind_of(self._used) == "bcewithlogits"
+        right = ((outputs > 0) == targets).flatten() if is_binary else _right(outputs, targets)
+        return Result(self._used(outputs, targets), len(targets), right)
+
+    def _fitted(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        has_one_output = outputs.shape[1:] in ((), (1,)) and outputs.numel() == targets.numel()
+        if has_one_output and _kind_of(self._used) == "crossentropy":  # which would be zero whatever the model did
+            is_binary = bool(((targets == 0) | (targets == 1)).all())
+            self._used = nn.BCEWithLogitsLoss() if is_binary else nn.MSELoss()
+            self._tell(f"the model has one output, so the loss is {type(self._used).__name__}. task.loss sets another")
+        if _kind_of(self._used) in _ELEMENTWISE:
+            if (*targets.shape, 1) == outputs.shape or (*outputs.shape, 1) == targets.shape:
+                targets = targets.reshape(outputs.shape)  # they would broadcast to every pair of examples
+            return outputs, targets if targets.is_floating_point() else targets.float()
+        if outputs.ndim == 2 and targets.shape == (len(outputs), 1):
+            targets = targets[:, 0]
+        if targets.ndim != outputs.ndim - 1:
+            return outputs, targets  # each class's probability
+        if targets.is_floating_point() and (targets != targets.round()).any():
+            raise InputError(
+                "the targets are not class numbers, and task.loss is for classes. To regress, give the model one "
+                "output and set task.loss._target_=torch.nn.MSELoss"
+            )
+        return outputs, targets.long()
+
+    def _tell(self, message: str) -> None:
+        if not self._told:
+            self._told = True
+            say(message)
+
+
+def _kind_of(loss: Any) -> str:
+    """One name for torch's module and its function, or "" for any other loss."""
+    owner = type(loss) if isinstance(loss, nn.Module) else loss
+    if not str(getattr(owner, "__module__", "")).startswith("torch.nn."):
+        return ""
+    name = owner.__name__.lower().replace("_", "").removesuffix("loss")
+    name = _FUNCTIONS.get(name, name)
+    return name if name in (*_TAKE_CLASSES, *_ELEMENTWISE) else ""
+
+
+def _is_the_default(loss: Any) -> bool:
+    return type(loss) is nn.CrossEntropyLoss and not loss.label_smoothing and loss.weight is None
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def _call_on_a_dict(model: nn.Module, batch: Mapping[Any, Any]) -> tuple[Any, Any]:
+    """The output and the target. The model gets the entries that its forward names, and the target if it names that."""
+    key = next((key for key in TARGET_KEYS if key in batch), None)
+    targets, inputs = batch.get(key), {name: value for name, value in batch.items() if name != key}
+    parameters = inspect.signature(unwrap(model).forward).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    own_target = next((name for name in (key, "labels") if key and name in names), None)
+    tensors = {name: value for name, value in inputs.items() if next(nested.tensors(value), None)}
+    if names[:1] == ["batch"]:
+        return model(batch), targets
+    if set(names) & set(inputs) or (takes_any and not names):
+        given = {name: value for name, value in inputs.items() if name in names or (takes_any and name in tensors)}
+        return model(**given, **({own_target: targets} if own_target else {})), targets
+    if len(tensors) == 1:
+        return model(*tensors.values(), **({own_target: targets} if own_target else {})), targets
+    raise InputError(
+        f"a batch of task.data has the keys {', '.join(map(str, batch))}, but the model's forward takes "
+        f"{', '.join(names)}. Give them the same names, with the target under one of {', '.join(TARGET_KEYS)}"
+    )
+
+
+def _own_loss(outputs: Any) -> Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", outputs)
+    loss = loss[0] if isinstance(loss, tuple) and loss else loss
+    return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None
+
+
+def _prediction(outputs: Any) -> Any:
+    return outputs.get("logits", outputs) if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
+
+
+def _right(outputs: Any, targets: Any) -> Tensor | None:
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return None
+    is_a_classifier = outputs.ndim == 2 and outputs.shape[1] > 1 and targets.ndim == 1 and targets.dtype == torch.long
+    return outputs.argmax(1) == targets if is_a_classifier else None
