@@ -11,19 +11,20 @@ import numpy as np
 
 from trackdiag.analysis.depth import Depth
 from trackdiag.analysis.effects import Effect
-from trackdiag.core.metrics import Metric, place_of, values_of
+from trackdiag.core.metrics import GLOBAL, Metric, place_of, values_of
 from trackdiag.core.records import Report
 from trackdiag.store.runs import Run
 
 MOST_CLUES = 3
 _MOST_STEPS = 5
+_SLIGHT = 0.05
 _LEAST_SIZE = math.log2(1.5)  # a size is a number of doublings
 _DOUBLINGS_IN_A_RANGE = 5  # so a share that differs by 0.2 counts as much as a factor of 2
 _LEAST_AGREEMENT = 0.9  # the share of the pairs of runs that must differ in the same direction
 _TENSOR_MEASURES = {
     "grad_rms": "gradient RMS",
     "update_ratio": "update ratio",
-    "act_std": "output's standard deviation",
+    "act_std": "output std",
 }
 
 _Key = tuple[str, str]  # a measure and a role
@@ -70,14 +71,18 @@ class Explainer:
         }
 
     def clues(self, effect: Effect) -> list[Clue]:
-        """At most one for each measure. A difference counts for less the later it appears."""
-        best: dict[str, tuple[float, Clue]] = {}
-        for lateness, step in enumerate(self._steps):
-            for size, clue in self._separating(effect, step):
-                if (merit := size / (1 + lateness)) > best.get(clue.measure, (0.0,))[0]:
-                    best[clue.measure] = merit, clue
-        chosen = sorted(best.values(), key=lambda found: -found[0])[:MOST_CLUES]
-        return sorted((clue for _, clue in chosen), key=lambda clue: clue.step)
+        """The largest differences, counted for less the later they appear, and then the largest at any time."""
+        found = [
+            (size, late, clue) for late, at in enumerate(self._steps) for size, clue in self._separating(effect, at)
+        ]
+        chosen: dict[str, Clue] = {}
+        for rank in range(MOST_CLUES):
+            discount = 1 if rank < MOST_CLUES - 1 else _SLIGHT
+            left = [(size / (1 + discount * late), clue) for size, late, clue in found if _family(clue) not in chosen]
+            if left:
+                clue = max(left, key=lambda merit: merit[0])[1]
+                chosen[_family(clue)] = clue
+        return sorted(chosen.values(), key=lambda clue: clue.step)
 
     def _separating(self, effect: Effect, step: int) -> Iterator[tuple[float, Clue]]:
         paired: dict[_Key, list[tuple[float, float]]] = collections.defaultdict(list)
@@ -99,7 +104,7 @@ class Explainer:
                     abs(size),
                     Clue(
                         measure=measure,
-                        title=_TENSOR_MEASURES.get(measure, measure),
+                        title=_title(measure),
                         where=role,
                         step=step,
                         values=(typical[0], typical[1]),
@@ -108,9 +113,22 @@ class Explainer:
                 )
 
 
+def _title(measure: str) -> str:
+    words = measure.removeprefix(GLOBAL).replace("_", " ")
+    return _TENSOR_MEASURES.get(measure, f"share of {words}" if words.endswith(" units") else words)
+
+
+def _family(clue: Clue) -> str:
+    """Some measures nearly repeat each other, and one of them is enough."""
+    if clue.measure in ("update_ratio", "angular_update", "drift"):
+        return "update"
+    return clue.measure.rpartition("_")[2] if clue.measure.endswith(("_units", "_similarity")) else clue.measure
+
+
 def _is_comparable(metric: Metric) -> bool:
     """A ratio of two values means nothing for a number that may pass through zero, such as the mean logit."""
-    return metric.chart != "none" and (metric.bounds is not None or metric.scale == "log" or "rank" in metric.name)
+    is_of_a_layer = metric.chart != "none" and not metric.name.startswith("group_")
+    return is_of_a_layer and (metric.bounds is not None or metric.scale == "log" or "rank" in metric.name)
 
 
 def _by_role(report: Report, metrics: Mapping[str, Metric], depth: Depth, run: int) -> dict[_Key, float]:

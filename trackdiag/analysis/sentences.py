@@ -63,7 +63,7 @@ def _size(effect: Effect) -> str:
 
 def _claim(effect: Effect, metric: str) -> str:
     better, worse = map(_level, effect.levels)
-    wins = f", and is ahead in {effect.wins} of {len(effect.pairs)} same-seed pairs" if effect.pairs else ""
+    wins = f", and it is ahead in {effect.wins} of {len(effect.pairs)} same-seed pairs" if effect.pairs else ""
     return (
         f"{label(effect.factor)}={better} beats {worse} by {_size(effect)}. Its {label(metric)} is "
         f"{effect.means[0]:.3g} against {effect.means[1]:.3g}{wins}."

@@ -1,0 +1,116 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from tests.support.toy import trackdiag_train
+from trackdiag import InputError, load
+from trackdiag.tasks.table import Table
+
+
+def houses(rows=200):
+    """The price follows the area and the town, and nothing else."""
+    random = np.random.default_rng(0)
+    area, town = random.uniform(30, 2000, rows).round(1), random.choice(["Bø", "Nice", "York"], rows)
+    price = (area + 600 * (town == "York") + random.normal(0, 20, rows)).round(2)
+    return pd.DataFrame({"area (m²)": area, "town": town, "rooms": random.integers(1, 6, rows), "price": price})
+
+
+def examples(text, encoding="utf-8", **settings):
+    Path("t.csv").write_bytes(text.encode(encoding))
+    task = Table("t.csv", "price", **settings)
+    return list(task._groups), *task._train.tensors
+
+
+def assert_same(ours, theirs):
+    assert ours[0] == theirs[0] and all(map(torch.equal, ours[1:], theirs[1:]))
+
+
+CLEAN = houses().to_csv(index=False)
+
+
+def test_the_importance_finds_the_columns_that_set_the_target(capsys):
+    houses(400).to_csv("my houses.csv")
+    job = "task=csv", "task.path=my houses.csv", "task.target=price", "wandb.mode=disabled", "hydra.run.dir=run"
+    assert trackdiag_train(*job, "steps=150", "norm.placement=pre") == 0
+    said, record = capsys.readouterr().err, load("run")
+    assert "'Unnamed: 0' (it numbers the rows)" in said and "LayerNorm inserted" in said
+    assert record.series("val/loss").values[-1] < 0.03
+    for scores in record.attributions(150).values():
+        assert [scores.names[i] for i in np.argsort(-scores.values)] == ["area (m²)", "town", "rooms"]
+    houses(399).to_csv("my houses.csv")
+    assert trackdiag_train("resume=run", "steps=160") == 2 and "has changed since" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "outputs"), [("town", "auto", 3), ("rooms", "auto", 5), ("rooms", "regression", 1)]
+)
+def test_text_and_a_few_whole_numbers_are_classes(target, kind, outputs):
+    Path("t.csv").write_text(CLEAN, "utf-8")
+    assert Table("t.csv", target, kind).model[-1].out_features == outputs
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,,,\n", 5),
+        houses().to_csv(index=False, quoting=1),
+        houses().to_csv(),
+    ],
+    ids=lambda text: repr(text[:24]),
+)
+def test_a_file_reads_the_same_however_it_was_saved(text):
+    assert_same(examples(text), examples(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "cause", "cure"),
+    [
+        ("Sales, by year\n" + CLEAN, "utf-8", "skiprows", {"skiprows": 1}),
+        (CLEAN, "cp1252", "task.read.encoding", {"encoding": "cp1252"}),
+        (CLEAN, "utf-16", "task.read.encoding", {"encoding": "utf-16"}),
+        (houses().to_csv(index=False, sep=";", decimal=","), "utf-8", r"row 1 .* '1284,8'", {"decimal": ","}),
+        (houses().to_csv(index=False, float_format="{:,}".format), "utf-8", "'1,284.8'", {"thousands": ","}),
+    ],
+    ids=["title", "cp1252", "utf-16", "decimal", "thousands"],
+)
+def test_an_ambiguous_file_is_refused_with_the_setting_that_reads_it(text, encoding, cause, cure):
+    with pytest.raises(InputError, match=cause):
+        examples(text, encoding)
+    assert_same(examples(text, encoding, read=cure), examples(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "cause"),
+    [
+        ("", {}, "cannot be read as a table"),
+        (CLEAN.replace("price", "cost"), {}, "no column 'price'. Its columns are 'area"),
+        (CLEAN + "?,York,1,2\n", {}, r"'area \(m²\)' holds numbers, but row 201 under the header has '\?'"),
+        (CLEAN + "inf,York,1,2\n", {}, "has 'inf'"),
+        (CLEAN + "1,York,1,2,3\n", {}, "cannot be read as a table"),
+        (houses(5).to_csv(), {}, "5 rows"),
+        (CLEAN, {"drop": ["twon"]}, "nearest columns are town"),
+        (CLEAN, {"kind": "classification"}, "too many classes"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_table_says_why(text, settings, cause):
+    with pytest.raises(InputError, match=cause):
+        examples(text, **settings)
+
+
+def test_missing_values_are_filled_or_left_out_with_a_notice(capsys):
+    table = houses()
+    table.loc[:9, "area (m²)"] = table.loc[20:22, "price"] = np.nan
+    _, x, y = examples(table.to_csv(index=False))
+    said = capsys.readouterr().err
+    assert "left out 3 of 200 rows" in said and "missing numbers in 'area (m²)'" in said
+    assert x.isfinite().all() and (y.mean().item(), y.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
