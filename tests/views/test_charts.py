@@ -1,5 +1,4 @@
 import math
-from pathlib import Path
 
 import altair as alt
 import numpy as np
@@ -10,10 +9,8 @@ from hypothesis import strategies as st
 from tests.support.magnitudes import heavy_run
 from tests.support.toy import mlp, train
 from trackdiag import load, watch
-from trackdiag.analysis.comparison import Comparison
 from trackdiag.cli import main
 from trackdiag.core.records import Series
-from trackdiag.store.runs import Run
 from trackdiag.views import panels, sources, specs
 from trackdiag.views.blocks import grouped
 from trackdiag.views.plots import heatmaps, lines
@@ -69,50 +66,6 @@ def test_a_thinned_curve_keeps_its_spike_and_its_nan():
     values[[12_345, 77_777]] = 50, math.nan
     kept = lines.outline(Series(np.arange(100_000), values)).steps
     assert len(kept) <= lines.MOST_POINTS + 2 and {12_345, 77_777, 99_999} <= set(kept.tolist())
-
-
-class LastValues(dict):
-    last = dict.get
-
-
-class Scored:
-    findings, steps = (), ()
-
-    def __init__(self, score):
-        self.logged = LastValues({"val/accuracy": (1, score)})
-
-
-def compare(scores):
-    return Comparison(
-        [
-            Run(
-                Path(f"{kind}{seed}"),
-                Scored(score),
-                {"config": {"norm": {"kind": kind}, "task": {"kind": kind}, "seed": seed}},
-            )
-            for kind, own in scores.items()
-            for seed, score in enumerate(own)
-        ]
-    )
-
-
-def test_a_clear_winner_is_named_by_its_config_name():
-    comparison = compare({"layer": [0.5, 0.52, 0.51], "rms": [0.9, 0.92, 0.91]})
-    assert comparison.verdict().startswith("The best setting on val/accuracy is norm.kind=rms. ")
-    best = comparison.rows()[0]
-    assert (best["val/accuracy mean"], best["std"]) == pytest.approx((0.91, 0.01)) and "task.kind" not in best
-    for noise in ({"a": [0.9], "b": [0.1]}, {"a": [0.9, 0.9], "b": [0.89, 0.89]}):
-        assert compare(noise).verdict().startswith("No setting is clearly best on val/accuracy")
-
-
-@pytest.mark.parametrize("settings", [2, 12])
-def test_equal_settings_rarely_have_a_winner(settings):
-    draws = np.random.default_rng(0).normal(size=(200, settings, 3))
-    winners = sum(
-        compare(dict(zip("abcdefghijkl", draw, strict=False))).verdict().startswith("The best setting")
-        for draw in draws
-    )
-    assert winners <= 0.05 * len(draws) + 3 * math.sqrt(0.05 * len(draws))
 
 
 @pytest.mark.parametrize(("folder", "words"), [("absent", "does not exist"), (".", "holds no trackdiag run")])

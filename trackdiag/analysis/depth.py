@@ -40,9 +40,15 @@ class Depth:
         for run in self._runs:
             for name, slot in run.slots.items():
                 names[slot].add(name)
+        self._renumbered = {parent for (parent, _), own in names.items() if len(own) > 1}
         self._labels = {
-            (parent, rank): own.pop() if len(own) == 1 else f"{parent} (layer {rank + 1})".strip()
+            (parent, rank): min(own) if len(own) == 1 else f"{parent} (layer {rank + 1})".strip()
             for (parent, rank), own in names.items()
+        }
+        self._renumbered |= {
+            name.rpartition(".")[0]
+            for name in set().union(*(run.norms for run in self._runs))
+            if any(name in run.modules and name not in run.norms for run in self._runs)
         }
 
     def place(self, run: int, name: str) -> Place:
@@ -51,7 +57,7 @@ class Depth:
         if name in layers.parameters and "." in name:
             name, _, tail = name.rpartition(".")
         is_a_norm, label = name in layers.norms or bool(_NAMED_AS_A_NORM.search(name.rpartition(".")[2])), name
-        if (anchor := layers.anchor(name)) is not None:
+        if name.rpartition(".")[0] in self._renumbered and (anchor := layers.anchor(name)) is not None:
             label = self._labels[layers.slots[anchor]]
             tail = f".{tail}" * bool(tail) if anchor == name else "'s norm" if is_a_norm else "'s activation"
         else:
@@ -68,7 +74,8 @@ class _Layers:
     def __init__(self, sample: Report) -> None:
         self.parameters = {name for signal in ("param", "grad", "update") for name in sample.tensors.get(signal, ())}
         weighted = {name.rpartition(".")[0] for name in self.parameters}
-        names = [name.split(".") for name in (*weighted, *sample.tensors.get("act", ()))]
+        self.modules = {*weighted, *sample.tensors.get("act", ())}
+        names = [name.split(".") for name in self.modules]
         self.containers = {".".join(parts[:end]) for parts in names for end in range(1, len(parts))}
         self.norms = {place_of(key.partition("/")[2]) for key in sample.scalars if key.startswith(_NORM_METRICS)}
         self.norms |= _with_gains(sample)

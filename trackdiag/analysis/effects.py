@@ -145,8 +145,11 @@ class Design:
         clearest: dict[tuple[str, str], tuple[float, Interaction]] = {}
         for factor, pair, other, two, halves in candidates if len(candidates) <= _MOST_INTERACTIONS else ():
             terms = [*_terms(halves[0]), *((-weight, runs) for weight, runs in _terms(halves[1]))]
-            found = estimate(terms, self._scale, _ALPHA_OF_INTERACTIONS / len(candidates))
-            if found.excludes_zero and abs(found.value) > clearest.get((factor, other), (0.0,))[0]:
+            alpha = _ALPHA_OF_INTERACTIONS / len(candidates)
+            found = estimate(terms, self._scale, alpha)
+            # Effects that simply add up would seem to interact on a log scale.
+            is_clear = found.excludes_zero and estimate(terms, float, alpha).excludes_zero
+            if is_clear and abs(found.value) > clearest.get((factor, other), (0.0,))[0]:
                 means = tuple(map(self._means, halves))
                 interaction = Interaction(factor=factor, levels=pair, other=other, other_levels=two, means=means)
                 clearest[factor, other] = abs(found.value), interaction

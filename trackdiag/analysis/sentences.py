@@ -11,6 +11,7 @@ from trackdiag.core.names import label
 from trackdiag.core.records import spoken
 
 _MOST_EFFECTS_TOLD = 4  # of one factor
+_LEAST_PAIRS_TO_TELL = 6
 _NO_PROOF = "These measurements go with the results, and do not prove their cause."
 
 
@@ -26,11 +27,13 @@ def paragraphs(design: Design, metric: str, clues: Mapping[int, Sequence[Clue]])
             told = [
                 " ".join((_claim(own[i], metric), *_why(own[i], clues.get(i, ())))) for i in real[:_MOST_EFFECTS_TOLD]
             ]
-            rest = [" and ".join(map(_level, effect.levels)) for effect in own.values() if not effect.significant]
+            others = [effect for effect in own.values() if not effect.significant]
+            rest = [" and ".join(map(_level, effect.levels)) for effect in others if not _always_wins(effect)]
             if len(real) > _MOST_EFFECTS_TOLD:
                 told[-1] += f" {len(real) - _MOST_EFFECTS_TOLD} more pairs of its levels differ clearly."
             elif 0 < len(rest) <= 2:
                 told[-1] += f" There is no clear difference between {', or between '.join(rest)}."
+            told[-1] += "".join(f" {_uneven_lead(effect)}" for effect in others[:2] if _always_wins(effect))
             said += told
         elif bounded := [effect for effect in own.values() if effect.interval and not effect.no_effect]:
             unclear.append(_no_clear_effect(max(bounded, key=lambda effect: abs(effect.difference)), metric))
@@ -56,6 +59,9 @@ def _size(effect: Effect) -> str:
     assert effect.interval is not None
     if effect.ratio is not None and effect.ratio.interval is not None:
         high, low = (1 / max(end, 1e-300) for end in effect.ratio.interval)
+        if effect.ratio.value > 0.5:
+            lead, least, most = (_number(100 * (1 - 1 / times)) for times in (1 / effect.ratio.value, low, high))
+            return f"{lead}% (interval {least}% to {most}%)"
         return f"a factor of {_number(1 / effect.ratio.value)} (interval {_number(low)} to {_number(high)})"
     low, high = sorted(end if effect.difference >= 0 else -end for end in effect.interval)
     return f"{_number(abs(effect.difference))} (interval {_number(low)} to {_number(high)})"
@@ -72,7 +78,20 @@ def _claim(effect: Effect, metric: str) -> str:
 
 def _no_clear_effect(effect: Effect, metric: str) -> str:
     better, worse = map(_level, effect.levels)
-    return f"{label(effect.factor)} has no clear effect on {label(metric)}: {better} leads {worse} by {_size(effect)}."
+    said = f"{label(effect.factor)} has no clear effect on {label(metric)}: {better} leads {worse} by {_size(effect)}."
+    return f"{said} {_uneven_lead(effect)}" if _always_wins(effect) else said
+
+
+def _always_wins(effect: Effect) -> bool:
+    return effect.wins == len(effect.pairs) >= _LEAST_PAIRS_TO_TELL
+
+
+def _uneven_lead(effect: Effect) -> str:
+    better, worse = map(_level, effect.levels)
+    return (
+        f"Although {better} is ahead of {worse} in all {effect.wins} same-seed pairs, its lead varies too much to be "
+        "sure without more seeds."
+    )
 
 
 def _why(effect: Effect, clues: Sequence[Clue]) -> Iterator[str]:

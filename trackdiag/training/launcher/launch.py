@@ -69,6 +69,8 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
             hydra.main(str(CONF), start.config_name, version_base="1.3")(_as_hydra_task(job, sweep))()
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as in `--help | head`
+        sys.exit(141)
     except (InputError, HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeDecodeError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1" or not _is_bad_input(error):
             raise

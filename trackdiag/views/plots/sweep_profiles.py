@@ -61,7 +61,8 @@ def of_a_metric(metric: Metric, sweep: SweepSource) -> Plot:
             values, groups = values_of(metric.name, report.scalars), collections.defaultdict(list)
             for name in tables.in_forward_order(list(values), report):
                 element = name.removeprefix(place_of(name))
-                groups[sweep.depth.place(index, place_of(name)).block + element].append(values[name])
+                place = sweep.depth.place(index, place_of(name))
+                groups[(place.block if "*" in place.role else place.role) + element].append(values[name])
                 is_a_vector |= bool(element)
             lines.append((setting, line, {name: float(pool(own)) for name, own in groups.items()}))
     finite = [value for *_, values in lines for value in values.values() if math.isfinite(value)]
