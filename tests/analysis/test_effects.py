@@ -53,7 +53,7 @@ def test_a_clear_winner_is_named_by_its_config_name():
         assert compare(noise).verdict().startswith("No setting is clearly best on val/accuracy")
 
 
-@pytest.mark.parametrize("settings", [2, 12])
+@pytest.mark.parametrize("settings", [2, pytest.param(12, marks=pytest.mark.slow)])
 def test_equal_settings_rarely_have_a_winner(settings):
     draws = np.random.default_rng(0).normal(size=(200, settings, 3))
     winners = sum(
@@ -122,4 +122,4 @@ def test_an_interaction_is_told_only_if_there_is_one(extra):
 @pytest.mark.parametrize("noise", ["independent", "copies without a norm"])
 def test_simulated_sweeps_claim_few_false_effects_and_find_a_planted_one(noise):
     assert simulation.false_claims(noise, 200) <= 0.05
-    assert simulation.power(noise, ("kind", "rms"), 100) >= 0.9
+    assert simulation.power(noise, ("kind", "rms"), 300) >= 0.9

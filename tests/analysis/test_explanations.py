@@ -32,12 +32,12 @@ def record(folder, model, steps=1, **config):
 
 
 def test_the_reason_names_the_layer_whose_gradient_was_scaled_down(capsys):
-    for seed in range(3):
+    for seed in range(5):
         for scale in (1.0, 0.01):
             torch.manual_seed(seed)
             model = nn.Sequential(nn.Linear(6, 2), nn.Tanh(), nn.Linear(2, 3))
             model[0].weight.register_hook(lambda grad, scale=scale: grad * scale)
-            record(f"sweep/{scale}-{seed}", model, 60, scale=scale, seed=seed)
+            record(f"sweep/{scale}-{seed}", model, 100, scale=scale, seed=seed)
     assert main(["compare", "sweep", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     (effect,) = result["effects"]

@@ -1,6 +1,7 @@
 """The `diagnostics` section, the spelling of None, and the types of a `_target_`'s arguments."""
 
 import dataclasses
+import enum
 import json
 import typing
 from pathlib import Path
@@ -8,12 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 from omegaconf import OmegaConf
+from rich.text import Text
 
 import trackdiag
 from tests.support.toy import CUSTOM, trackdiag_train
 from trackdiag.training import Job, launch
+from trackdiag.training.config import schema
 from trackdiag.training.config.argument_types import typed
 from trackdiag.training.config.resolving import plain
+from trackdiag.training.config.stored import CONF
+from trackdiag.training.loop.console import progress
 
 QUICK = *CUSTOM, "steps=2", "wandb.mode=disabled", "hydra.run.dir=run"
 PEAK = f"{__name__}.Peak"
@@ -60,6 +65,29 @@ def own_file(group, text):
     Path("own", group).mkdir(parents=True)
     Path("own", group, "mine.yaml").write_text(f"# @package _global_\n{text}")
     return f"{group}=mine", "--config-dir", "own"
+
+
+def test_help_lists_every_task_sweep_and_choice_of_norm_and_five_examples(capsys):
+    assert not trackdiag_train("--help")
+    out = capsys.readouterr().out
+    lines = {line.split()[0]: line for line in out.partition("Every setting")[0].splitlines() if line.strip()}
+    for group in ("task", "sweep"):
+        assert lines[f"{group}:"].split(": ")[1].split(", ") == sorted(f.stem for f in (CONF / group).glob("*.yaml"))
+    for name, kind in typing.get_type_hints(schema.Norm).items():
+        choices = [choice.name for choice in kind] if isinstance(kind, enum.EnumType) else []
+        assert name == "convert" or ", ".join(choices) in lines[f"norm.{name}"]
+    assert out.count("  python train_example.py ") == 5
+
+
+@pytest.mark.parametrize("columns", [60, 40])
+def test_the_progress_bar_keeps_whole_numbers_on_one_line_in_a_narrow_terminal(columns, capsys, monkeypatch):
+    for name, value in {"COLUMNS": str(columns), "TTY_COMPATIBLE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    with progress(0, 1000, quiet=False) as show:
+        show(1000, {"train/loss": 0.012345, "val/loss": 0.23456, "val/accuracy": 0.98765})
+    line = Text.from_ansi(capsys.readouterr().out.rpartition("\r")[2]).plain.strip()
+    assert len(line) <= columns and "\n" not in line and "…" not in line and "1000/1000" in line
+    assert columns < 60 or line.endswith("accuracy 0.9877")
 
 
 def test_help_shows_each_plain_option_of_watch(capsys):

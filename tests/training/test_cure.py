@@ -44,7 +44,7 @@ def test_a_fault_that_comes_late_is_tried_from_the_checkpoint_before_it(capsys):
     assert trackdiag_train(*job, "steps=40") == 0
     assert trackdiag_train("resume=run", "steps=60", "optimizer.lr=1e30") in (0, 2)
     trials, _ = cured(capsys)
-    assert trials == [] or {trial["from_step"] for trial in trials} == {40}
+    assert {trial["from_step"] for trial in trials} == {40}
 
 
 class Hopeless(nn.Linear):

@@ -50,7 +50,7 @@ def test_a_model_is_left_alone_unless_a_norm_setting_is_written():
 
 
 def test_a_converted_run_resumes_converted():
-    job = *theirs("mlp"), *QUIET, "norm.placement=pre", "norm.kind=batch"
+    job = *theirs("mlp"), *QUIET, "norm.placement=pre", "norm.kind=batch", "evaluate_every=4"
     assert trackdiag_train(*job, "steps=8", "hydra.run.dir=unbroken") == 0
     assert trackdiag_train(*job, "steps=4", "hydra.run.dir=run") == 0 and trackdiag_train("resume=run", "steps=8") == 0
     assert "0_norm.running_mean" in weights("run")

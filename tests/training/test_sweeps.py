@@ -1,10 +1,12 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.forked import forked
 from tests.support.offline import offline_runs
 from tests.support.toy import CUSTOM, ROOT, python, trackdiag_train
+from trackdiag.store.runs import find_runs
 
 ONE_OF_EACH = "steps=2", *CUSTOM, "norm.kind=rms", "norm.affine=true", "hydra.sweep.dir=sweep"
 
@@ -47,3 +49,17 @@ def test_jobs_that_crash_or_diverge_are_shown_and_the_others_go_on(capsys):
     rows = {line[0]: " ".join(line[1:]) for line in lines if line[:1] in (["-1"], ["1e+30"], ["0.1"])}
     assert next(iter(rows)) == "0.1" and "1 crashed" in rows["-1"] and "1 diverged" in rows["1e+30"]
     assert Path("sweep/comparison.html").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+@pytest.mark.parametrize(("task", "best"), [((), max), (("task=nearest_entity",), min)], ids=["accuracy", "loss"])
+def test_optuna_follows_the_tasks_metric_and_goes_on_past_a_diverged_trial(task, best):
+    search = "sweep=optuna", "optimizer.lr=choice(1e30,0.03,0.001)", "hydra.sweeper.n_trials=6", "optimizer=sgd"
+    quiet = "steps=6", "stop_on_error=true", "wandb.mode=disabled", "hydra.sweep.dir=sweep"
+    assert trackdiag_train(*task, *search, *quiet) == 0
+    runs = find_runs(["sweep"])
+    scores = [run.final(run.info["metric"]) for run in runs if not run.has_diverged]
+    assert len(runs) == 6 and 1 < len(set(scores)) <= len(scores) < 6
+    found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert found["best_value"] == pytest.approx(best(scores))

@@ -10,8 +10,6 @@ from typing import Any
 from trackdiag.store import run_file
 from trackdiag.store.runs import Run
 
-_NEWER_KEYS = ("norm.eps", ".qk", "norm.convert")  # which runs of the first release lack
-
 
 def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
     """For each run, the config values in which the runs differ, by their dotted names.
@@ -44,8 +42,15 @@ def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         is_a_copy = key.startswith("task.") and any(
             all(a in ("", b) for a, b in zip(values, c, strict=True)) for c in columns.values()
         )
-        is_newer_and_off = len(set(values) - {""}) == 1 and set(values) <= {"", "null", "false", "[]"}
         is_no_factor = key in ("seed", "resume") or key.startswith("wandb.")
-        if not (follows_its_group or is_a_copy or is_no_factor or (is_newer_and_off and key.endswith(_NEWER_KEYS))):
+        if not (follows_its_group or is_a_copy or is_no_factor or _is_only_newer(key, values)):
             columns[key] = values
     return [{key: values[i] for key, values in columns.items()} for i in range(len(runs))]
+
+
+def _is_only_newer(key: str, values: Sequence[str]) -> bool:
+    """A run lacks the settings that came after it. One that is off, or only measures, does not set later runs apart."""
+    if len(given := set(values) - {""}) != 1:
+        return False
+    is_of_a_norm = key.startswith("norm.") or key.endswith((".eps", ".qk"))
+    return key.startswith("diagnostics.") or (is_of_a_norm and given <= {"null", "false", "[]"})

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from trackdiag.core.notices import InputError, say
 from trackdiag.store.runs import find_runs
 from trackdiag.torch_access import isolation
-from trackdiag.training.config import building, resolving
+from trackdiag.training.config import building
 
 
 def set_direction(config: DictConfig) -> str | None:
@@ -36,7 +36,7 @@ def _metric(config: DictConfig) -> tuple[str, str]:
     """A task may choose its metric from its data, so this builds one and evaluates it."""
     try:
         with isolation.isolated():
-            task = building.build(resolving.plain(config.task), "task")
+            task = building.build(OmegaConf.to_container(config.task, resolve=True, enum_to_str=True), "task")
             task.start(torch.device("cpu"), config.seed)
             task.model.eval()
             task.evaluate()

@@ -94,7 +94,8 @@ def _holding(folder: Path) -> Iterator[None]:
 def _is_done(folder: Path, info: dict[str, Any]) -> bool:
     """A `Job` writes its metric last. A job of another kind has no checkpoints, and is done once it has finished."""
     is_summarised = "metric" in info or not (folder / checkpoints.FOLDER).exists()
-    return info.get("status") == "finished" and not info.get("unsent") and is_summarised
+    is_sent = not info.get("unsent") or run_file.flat(info.get("config", {})).get("wandb.mode") == "disabled"
+    return info.get("status") == "finished" and is_sent and is_summarised
 
 
 def _check_same_job(folder: Path, cfg: DictConfig) -> None:

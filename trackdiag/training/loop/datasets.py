@@ -48,7 +48,8 @@ def read(data: Any, model: nn.Module) -> Data:
     columns = list(first.columns) if isinstance(first, pd.DataFrame) else None
     classes = _classes([part[1] for part in sets if _is_a_pair(part)])
     train, val = (
-        _from_a_pair(*part, columns, classes, model) if _is_a_pair(part) else _from_another_form(part) for part in sets
+        _from_a_pair(part[0], part[1], columns, classes, model) if _is_a_pair(part) else _from_another_form(part)
+        for part in sets
     )
     if train is None:
         raise InputError(f"{_FORMS}, not NoneType")
