@@ -23,10 +23,10 @@ def run_command(line, capsys):
     if words[:2] == ["python", "app.py"]:
         if HYDRA_MAIN_WORKS:
             forked(*words[1:])
-    elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "resume=RUN_FOLDER" not in words:
+    elif words[:2] in (["python", "train_example.py"], ["trackdiag", "train"]) and "_FOLDER" not in line:
         words = [word.replace("$SLURM_JOB_ID", "7") for word in words]
         # The jobs at full length have tests of their own. Here a long one runs for a step, and a sweep is composed.
-        sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m"]
+        sweep = [re.sub(r",.*", "", word) for word in words[2:] if word != "-m" and "interval(" not in word]
         many = "-m" in words or any(word.startswith("sweep=") for word in words)
         short = [] if any(re.fullmatch(r"steps=\d\d", word) for word in words) else ["steps=1"]
         folder = [] if "hydra.run.dir" in line else [f"hydra.run.dir=run{len(os.listdir())}"]
@@ -35,7 +35,7 @@ def run_command(line, capsys):
     elif words[0] == "trackdiag":
         assert isinstance(cli._parser().parse_args(words[1:]), argparse.Namespace)
     else:  # covered by .ci/run, the test of torchrun, and the tests of resume
-        assert words[0] in ("pytest", "torchrun") or "resume=RUN_FOLDER" in words, line
+        assert words[0] in ("pytest", "torchrun") or "_FOLDER" in line, line
 
 
 def marked(page):
