@@ -52,6 +52,7 @@ wandb:
   group: null
   name: null
   tags: []
+  workspace: true # with a login and the `dashboard` extra, keep one saved view of the project up to date
 
 hydra:
   run:

@@ -209,3 +209,52 @@ def test_hugging_face_models_change_kind_and_refuse_a_placement(build, other):
     torch.testing.assert_close(model(ids).logits, original(ids).logits)
     with pytest.raises(InputError, match=r"(?i)cannot convert \S+norm .* decides where it applies"):
         convert_norms(model, placement="pre")
+
+
+class Heads(nn.Module):
+    """Declared in an order that is not the order of the calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.std = nn.Sequential(nn.Linear(8, 2), nn.ReLU())
+        self.mean = nn.Linear(8, 2)
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+
+    def forward(self, x):
+        return torch.tanh(self.mean(self.body(x))), self.std(self.body(x))
+
+
+class PartlyByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 4, 3)
+        self.head = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+
+    def forward(self, x):
+        return self.head(F.relu(self.conv(x)).mean((2, 3)))
+
+
+def test_the_order_of_declaration_does_not_decide_what_is_hidden():
+    assert list(convert_norms(Heads(), placement="pre")) == ["body.0_norm"]
+    stack = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(2)))
+    assert list(convert_norms(stack, placement="pre")) == ["0.0_norm"]
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        (PartlyByHand(), "conv"),
+        (nn.Sequential(nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4)), nn.ReLU(), nn.Conv2d(4, 4, 1)), "0.1"),
+        (nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), nn.LayerNorm(4), nn.Linear(4, 2)), "1"),
+    ],
+)
+def test_a_placement_that_would_reach_only_some_layers_is_refused(model, named):
+    with pytest.raises(InputError, match=rf"\b{named} \("):
+        convert_norms(model, placement="post")
+
+
+def test_an_rms_norms_default_eps_carries_over():
+    model, x = nn.Sequential(nn.RMSNorm(8)), 1e-3 * torch.randn(4, 8)
+    before = model(x)
+    convert_norms(model, affine=False)
+    torch.testing.assert_close(model(x), before)

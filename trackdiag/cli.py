@@ -108,7 +108,13 @@ def _upload(options: argparse.Namespace) -> None:
 def _dashboard(options: argparse.Namespace) -> None:
     from trackdiag.sinks.wandb.workspace import build_workspace
 
-    print(build_workspace(options.project, options.metric))
+    print(build_workspace(options.project, options.metric, options.public_presets))
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from trackdiag.doctor.command import run_doctor
+
+    return run_doctor(options.yes, options.project, options.entity)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -148,15 +154,24 @@ def _parser() -> argparse.ArgumentParser:
     upload.add_argument("--entity")
     upload.set_defaults(command=_upload)
 
-    dashboard = commands.add_parser("dashboard", help="build a W&B workspace")
+    dashboard = commands.add_parser("dashboard", help="create or update trackdiag's saved view in a W&B project")
     dashboard.add_argument("project", metavar="ENTITY/PROJECT")
     dashboard.add_argument("--metric", default="val/accuracy", help="to compare a sweep on (default: %(default)s)")
+    dashboard.add_argument(
+        "--public-presets", action="store_true", help="let a public project's readers see the charts"
+    )
     dashboard.set_defaults(command=_dashboard)
+
+    doctor = commands.add_parser("doctor", help="check this set-up, and W&B with a tiny run; exit with 1 on a fault")
+    doctor.add_argument("-y", "--yes", action="store_true", help="make the tiny W&B run without asking")
+    doctor.add_argument("--project", default="trackdiag-doctor", help="for that run (default: %(default)s)")
+    doctor.add_argument("--entity")
+    doctor.set_defaults(command=_doctor)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command and return its exit code: 0 for success, 1 if `check` found a fault, and 2 for wrong input.
+    """Run the command and return its exit code: 0 for success, 1 for a fault that was found, and 2 for wrong input.
 
     Args:
         arguments: The words after `trackdiag`, such as `["report", "runs/one"]`. By default they are `sys.argv`'s.

@@ -123,3 +123,19 @@ def test_an_interaction_is_told_only_if_there_is_one(extra):
 def test_simulated_sweeps_claim_few_false_effects_and_find_a_planted_one(noise):
     assert simulation.false_claims(noise, 200) <= 0.05
     assert simulation.power(noise, ("kind", "rms"), 300) >= 0.9
+
+
+def test_keys_that_change_together_are_named_and_a_copy_of_the_seed_is_no_factor():
+    runs = [
+        run_of(0.5 + 0.2 * a + 0.001 * seed * (1 + a), seed, lr=a, width=8 * a, data={"seed": seed})
+        for a, seed in itertools.product((0, 1), range(3))
+    ]
+    comparison = Comparison(runs)
+    assert [(effect.factor, effect.significant) for effect in comparison.design.effects] == [("lr", True)]
+    assert "lr always changed together with width" in " ".join(comparison.summary())
+
+
+def test_a_model_that_was_not_converted_is_not_named_by_the_default_placement():
+    norms = {"placement": "pre", "convert": []}, {"placement": "post", "convert": ["placement"]}
+    labels = [setting.label for setting in Comparison([run_of(0.5, 0, norm=norm) for norm in norms]).settings]
+    assert labels == ["norm.placement=as built", "norm.placement=post"]

@@ -40,5 +40,5 @@ def test_a_resume_sends_only_the_lost_rows_under_the_watchs_name(tmp_path):
         first.log({STEP: 4})
     Path(first.dir).parent.rename(tmp_path / "wandb/offline-run-20000101_000000-one")
     with wandb.init(mode="offline", dir=tmp_path, id="one") as second:
-        catch_up(second, tmp_path, "actor")
+        catch_up(second, tmp_path, {"name": "actor"})
     assert list(offline_runs(tmp_path)[-1].series("grad_norm/actor.0.bias")) == [4, 5, 6]

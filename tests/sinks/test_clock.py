@@ -80,7 +80,7 @@ def test_the_heatmap_draws_the_actor_to_the_end(with_transitions):
 def test_wandb_keeps_the_step_numbers_and_draws_against_the_clock(how, with_transitions, run):
     if how == "upload":
         history, _ = td3(with_transitions, run=False)
-        with replaying(run, history) as sink:
+        with replaying(run, history, {}) as sink:
             for report in rows_from(history):
                 sink.log(report)
     else:

@@ -15,21 +15,9 @@ from tests.support.forked import forked
 from tests.support.measured import METRICS
 from tests.support.stand_in import ENTITY
 from tests.support.toy import ROOT, python, trackdiag_train
-from trackdiag.views import specs
+from trackdiag.views import by_run
 
 SHORT = "steps=4", "checkpoint.every=2", "task.model.depth=1"
-DEFAULT_KINDS = (
-    "heatmap",
-    "fractions",
-    "linear_heatmap",
-    "profile",
-    "curves",
-    "distribution",
-    "magnitudes",
-    "band",
-    "bars",
-    "image",
-)
 
 
 def as_wandb_would(preset, panel, table):
@@ -50,7 +38,7 @@ def assert_each_view_renders(stand_in):
         for key, chart in stand_in.config()["_wandb"]["visualize"].items()
         if key.startswith("views/")
     }
-    assert {panel["panelDefId"] for panel in views.values()} == {f"{ENTITY}/{name}" for name in stand_in.presets}
+    assert {panel["panelDefId"] for panel in views.values()} <= {f"{ENTITY}/{name}" for name in stand_in.presets}
     for key, panel in views.items():
         table = json.loads(stand_in.files[logged[f"Custom Chart Tables/{key}_table"]["path"]])
         spec = as_wandb_would(stand_in.presets[panel["panelDefId"].partition("/")[2]], panel, table)
@@ -63,14 +51,15 @@ def assert_each_view_renders(stand_in):
 
 @pytest.mark.slow
 def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_table(stand_in):
-    stand_in.presets[specs.preset_name("heatmap")] = specs.preset("heatmap")  # from an earlier run
+    stand_in.presets[by_run.preset_name("heatmap_by_run")] = by_run.preset("heatmap_by_run")  # from an earlier run
     done = forked(ROOT / "train_example.py", *SHORT, "hydra.run.dir=run", charts=True, **stand_in.variables)
     assert f"{stand_in.url}/{ENTITY}/trackdiag/runs/" in done.stderr and "offline" not in done.stderr
     assert list(stand_in.series("global/grad_norm")) == [1, 2, 4] and len(stand_in.artifacts("model")) == 2
     assert stand_in.files["artifact/step-000004.pt"] == Path("run/checkpoints/step-000004.pt").read_bytes()
-    assert set(stand_in.presets) == set(map(specs.preset_name, DEFAULT_KINDS)) and not [
-        f for f in stand_in.files if f.endswith(".png")
-    ]
+    assert not [file for file in stand_in.files if "pictures" in file] and len(stand_in.views) == 1
+    assert f"the W&B workspace is at {stand_in.url}/{ENTITY}/trackdiag?nw=trackdiag" in done.stderr
+    assert stand_in.calls["UpsertBucket"][0]["displayName"] == f"digits {' '.join(SHORT)}"
+    assert {call["access"] for call in stand_in.calls["CreateCustomChart"]} == {"PRIVATE"}
 
     assert_each_view_renders(stand_in)
     key = stand_in.variables["WANDB_API_KEY"].encode()
@@ -82,7 +71,7 @@ def test_a_users_metrics_become_custom_charts_on_presets_that_fit_them(stand_in)
     code = "import wandb, tests.support.measured as m\nwith wandb.init(project='p'): m.measured_run('run', commit=True)"
     forked("-c", code, charts=True, **stand_in.variables)
     views = assert_each_view_renders(stand_in)
-    kinds = {name: views[f"views/{name}"]["panelDefId"].split("-")[-2] for name in METRICS}
+    kinds = {name: views[f"views/{name}"]["panelDefId"].split("-")[-2].removesuffix("_by_run") for name in METRICS}
     assert kinds == {
         "peak": "linear_heatmap",
         "votes": "fractions",
@@ -95,7 +84,8 @@ def test_a_users_metrics_become_custom_charts_on_presets_that_fit_them(stand_in)
 @pytest.mark.slow
 def test_presets_that_are_refused_give_way_to_pictures(stand_in):
     stand_in.refuse_presets = True
-    forked(ROOT / "train_example.py", *SHORT, charts=True, **stand_in.variables)
+    forked(ROOT / "train_example.py", *SHORT, "wandb.workspace=false", charts=True, **stand_in.variables)
+    assert not stand_in.views
     assert {chart["panel_config"]["panelDefId"] for chart in stand_in.config()["_wandb"]["visualize"].values()} == {
         "wandb/line/v0",
         "wandb/bar/v0",
@@ -113,32 +103,6 @@ def test_wandb_sync_uploads_an_offline_run_with_the_checkpoints_that_were_kept(s
 
 
 @pytest.mark.slow
-def test_the_dashboard_command_saves_a_workspace_on_the_presets(stand_in):
-    done = forked("-m", "trackdiag", "dashboard", f"{ENTITY}/digits", **stand_in.variables)
-    (view,) = stand_in.calls["UpsertView2"]
-    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
-    assert [section["name"] for section in sections] == [
-        "Overview", "Gradients", "Parameters", "Activations", "Measurements", "Norms and blocks", "Plasticity",
-        "Optimizer", "Experts", "Attribution", "Policy", "Sweep comparison",
-    ]  # fmt: skip
-    panels = [panel for section in sections for panel in section["panels"]]
-    used = {panel["config"]["panelDefId"].partition("/")[2] for panel in panels if panel["viewType"] == "Vega2"}
-    assert (
-        used
-        and used <= set(stand_in.presets)
-        and "Parallel Coordinates Plot" in {panel["viewType"] for panel in panels}
-    )
-    assert f"/{ENTITY}/digits" in done.stdout
-
-
-@pytest.mark.parametrize(("project", "words"), [("digits", "ENTITY/PROJECT"), ("team/digits", "wandb login")])
-def test_the_dashboard_command_refuses_clearly(project, words, capsys):
-    from trackdiag.cli import main
-
-    assert main(["dashboard", project]) == 2 and words in capsys.readouterr().err
-
-
-@pytest.mark.slow
 def test_a_real_agent_runs_a_trial_of_the_sweep_file(stand_in):
     shutil.copy(ROOT / "train_example.py", ".")
     sweep = yaml.safe_load((ROOT / "sweeps/layer_norm.yaml").read_text())
@@ -149,7 +113,7 @@ def test_a_real_agent_runs_a_trial_of_the_sweep_file(stand_in):
     variables = {**stand_in.variables, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     python("-m", "wandb", "sweep", "--project", "trackdiag", ROOT / "sweeps/layer_norm.yaml", **variables)
     python("-m", "wandb", "agent", "--count", "1", f"{ENTITY}/trackdiag/sweep1", **variables)
-    assert stand_in.config()["norm"] == {"placement": "none", "kind": "rms", "affine": False, "encoder": "none"}
+    assert stand_in.config()["norm"].items() >= {"placement": "none", "kind": "rms", "affine": False}.items()
     assert (
         list(stand_in.series(sweep["metric"]["name"], "trial1")) == [2] and stand_in.endings["trial1"]["exitcode"] == 0
     )

@@ -1,5 +1,6 @@
 """Reads back what the real SDK wrote for an offline run."""
 
+import functools
 import json
 import struct
 from pathlib import Path
@@ -36,7 +37,8 @@ def nest(items, into):
 class OfflineRun:
     def __init__(self, file):
         self.file = file
-        self.rows, self.artifacts, self.alerts, self.config, self.summary, self.axes = [], [], [], {}, {}, {}
+        self.rows, self.artifacts, self.alerts, self.config, self.summary = [], [], [], {}, {}
+        self.definitions = []
         self.exit_code = None
         for record in records(file):
             kind = record.WhichOneof("record_type")
@@ -54,9 +56,32 @@ class OfflineRun:
             elif kind == "alert":
                 self.alerts.append(record.alert)
             elif kind == "metric":
-                self.axes[record.metric.name] = record.metric.step_metric
+                self.definitions += [record.metric] * (not record.metric.expanded_from_glob)
             elif kind == "exit":
                 self.exit_code = record.exit.exit_code
+
+    @functools.cached_property
+    def defined(self):
+        """Each logged key's definition: its own last one, or else that of the one glob that matches it."""
+        own = {metric.name: metric for metric in self.definitions if metric.name}
+        globs = {metric.glob_name[:-1]: metric for metric in self.definitions if metric.glob_name}
+        for key in {key for row in self.rows for key in row if not key.startswith("_")} - set(own):
+            matching = [metric for start, metric in globs.items() if key.startswith(start)]
+            assert len(matching) < 2, f"W&B would pick a glob for {key} at random"
+            own |= {key: metric for metric in matching}
+        return own
+
+    @property
+    def axes(self):
+        return {key: metric.step_metric for key, metric in self.defined.items()}
+
+    @property
+    def keys(self):
+        return {key for row in self.rows for key in row if not key.startswith("_")} | set(self.charts)
+
+    @property
+    def shown(self):
+        return self.keys - {key for key, metric in self.defined.items() if metric.options.hidden}
 
     @property
     def charts(self):

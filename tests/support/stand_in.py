@@ -12,6 +12,8 @@ from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
+from tests.support import public_api
+
 ENTITY = "team"
 
 
@@ -29,6 +31,7 @@ class StandIn:
         self.calls = defaultdict(list)  # each GraphQL operation's variables
         self.history = defaultdict(dict)  # by run, then by line number
         self.endings, self.files, self.presets, self.summaries = {}, {}, {}, {}
+        self.views = {}  # by id
         self.trials = []  # the settings that an agent is still to be given
         self.refuse, self.delay = None, 0.0  # an HTTP status or "gone", and seconds
         self.refuse_presets = False
@@ -76,14 +79,14 @@ class StandIn:
                     reply = {} if stand_in.refuse else stand_in._answer(self.path, body)
                 except Conflict as error:
                     status, reply = error.args[0], {"errors": [{"message": error.args[1]}]}
-                data = json.dumps(reply).encode()
+                data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))
                 self.end_headers()
                 self.wfile.write(data)
 
-            do_PUT = do_POST
+            do_GET = do_PUT = do_POST
 
         return Handler
 
@@ -91,6 +94,8 @@ class StandIn:
         if path.startswith("/upload/"):
             self.files[unquote(path.removeprefix("/upload/"))] = body
             return {}
+        if path.startswith("/download/"):
+            return self.files[unquote(path.removeprefix("/download/"))]
         request = json.loads(body)
         if path.endswith("/file_stream"):
             run, chunk = path.split("/")[-2], request.get("files", {}).get("wandb-history.jsonl", {})
@@ -135,7 +140,11 @@ class StandIn:
                 artifact = {"id": inner["clientID"], "state": "PENDING", "artifactSequence": {"latestArtifact": None}}
                 return {"createArtifact": {"artifact": artifact}}
             case "CreateArtifactManifest" | "UpdateArtifactManifest":
-                file = {"id": "f", "uploadUrl": self._upload("manifest"), "uploadHeaders": []}
+                file = {
+                    "id": "f",
+                    "uploadUrl": self._upload(f"manifest{len(self.calls[operation])}"),
+                    "uploadHeaders": [],
+                }
                 return {operation[0].lower() + operation[1:]: {"artifactManifest": {"id": "m", "file": file}}}
             case "CreateArtifactFiles":
                 nodes = [
@@ -158,7 +167,12 @@ class StandIn:
                 self.presets[inner["chartName"]] = json.loads(inner["spec"])
                 return {"createCustomChart": {"chart": {"id": f"{inner['entity']}/{inner['chartName']}"}}}
             case "UpsertView2":
-                return {"upsertView": {"view": {"id": "v", "name": given["name"]}, "inserted": True}}
+                view = {**given, "id": given.get("id") or f"view{len(self.views)}"}
+                self.views[view["id"]] = view
+                return {"upsertView": {"view": view, "inserted": "id" not in given}}
+            case "View":
+                found = [{"node": view} for view in self.views.values() if view["name"] == given["viewName"]]
+                return {"project": {"allViews": {"edges": found}}}
             case "UpsertSweep":
                 return {
                     "upsertSweep": {"sweep": {"name": "sweep1", "project": project}, "configValidationWarnings": []}
@@ -186,4 +200,4 @@ class StandIn:
                 return {"agentHeartbeat": {"agent": {"id": "a"}, "commands": json.dumps(commands)}}
             case "NotifyScriptableRunAlert":
                 return {"notifyScriptableRunAlert": {"success": True}}
-        return {"project": None}
+        return public_api.answer(self, operation, given, project)

@@ -135,3 +135,41 @@ def test_a_hugging_face_model_trains_on_its_own_loss(capsys):
     model = their_models.llama()
     task = started(model, {"train": {"input_ids": ids[:8], "labels": ids[:8]}})
     assert task.loss(1).item() == pytest.approx(model(ids[:8], labels=ids[:8]).loss.item(), rel=1e-5)
+
+
+def test_the_loss_of_one_output_follows_all_the_targets_and_not_the_first_batch():
+    counts, model = np.zeros(200), nn.Linear(3, 1)
+    counts[::2], counts[7] = 1, 2
+    x = np.tile(X, (5, 1))
+    for seed in range(5):
+        task = Supervised(model, ((x, counts), (x, counts)), batch_size=4)
+        task.start(torch.device("cpu"), seed)
+        task.loss(1)
+        expected = F.mse_loss(model(torch.tensor(x).float())[:, 0], torch.tensor(counts).float())
+        assert task.evaluate() == pytest.approx({"val/loss": expected.item()})
+    streamed = started(model, [(x[:4], counts[:4]), (x[4:8], counts[4:8])])
+    with pytest.raises(InputError, match="MSELoss"):
+        streamed.loss(1), streamed.loss(2)
+
+
+def test_two_tables_with_their_targets_are_a_training_and_a_validation_set():
+    table = FRAME.assign(label=Y)
+    assert "val/accuracy" in started(nn.Linear(3, 3), (table[:30], table[30:])).evaluate()
+
+
+def test_classes_that_are_numbered_from_one_get_a_message():
+    with pytest.raises(InputError, match="number the classes 0 to 2"):
+        started(nn.Linear(3, 3), (X, Y + 1)).loss(1)
+
+
+def test_a_model_of_ones_own_gets_its_float64_tensors_as_they_are():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            assert x.dtype == torch.float64
+            return super().forward((x - 1e9).float())
+
+    model = Centred(3, 3)
+    expected = F.cross_entropy(F.linear(TENSORS["input"], model.weight, model.bias), TENSORS["labels"])
+    assert started(model, (torch.tensor(X + 1e9), torch.tensor(Y))).loss(1).item() == pytest.approx(
+        expected.item(), 1e-5
+    )

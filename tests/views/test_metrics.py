@@ -157,7 +157,7 @@ def test_each_built_in_rule_names_charts_that_can_exist():
 
 
 def test_a_new_panel_reaches_the_page_wandb_the_workspace_and_the_docs(monkeypatch):
-    from trackdiag.sinks.wandb.workspace import _sections
+    from trackdiag.sinks.wandb.workspace_sections import of_runs
 
     mine = panels.Panel(**{**vars(panels.PANELS[0]), "key": "mine", "section": "My charts"})
     monkeypatch.setattr(panels, "PANELS", [*panels.PANELS, mine])
@@ -165,6 +165,6 @@ def test_a_new_panel_reaches_the_page_wandb_the_workspace_and_the_docs(monkeypat
     content, charts = page_of("run")
     assert cells(charts["mine"]) and "My charts" in [section["title"] for section in content["sections"]]
     assert mine in panels.panels_of(sources.RunSource(load("run"), "run")) and mine.in_wandb
-    custom, pictures = _sections({"heatmap": "team/preset"}, "loss")["My charts"]
+    custom, pictures = of_runs({"heatmap_by_run": "team/preset"})["My charts"]
     assert "views/mine_table" in str(custom.query) and pictures.media_keys == ["pictures/mine"]
     assert f"| `mine` | My charts | {mine.doc} |" in doc_tables.markdown("charts")

@@ -139,7 +139,10 @@ class Comparison:
             )
         groups = [s.scores for s in whole]
         close = sum(not differ(best.scores, s.scores, groups) for s in others)
-        if close and any(effect.significant for effect in self.design.effects):
+        is_any_clear = any(effect.significant for effect in self.design.effects)
+        if self.design.effects and not (is_any_clear or self.design.interactions):  # the two tests must not disagree
+            close = close or 1
+        if close and is_any_clear:
             return f"The best mean {self.metric}, {best.mean:.3g}, came from {best.label}."
         if close:
             rivals = "the other setting" if len(others) == 1 else f"{close} of the {len(others)} other settings"

@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trackdiag.core.groups import NAMED_AS_A_NORM
 from trackdiag.core.metrics import place_of
 from trackdiag.core.records import Report
 
 _IN_A_BLOCK = re.compile(r"((?:.*?\.)??)(\d+)\.(.+)", re.DOTALL)
-_NAMED_AS_A_NORM = re.compile(r"(?i)norm|^(ln|bn|gn)([\d_]|$)")
 _NORM_METRICS = ("norm_scale/", "batch_norm_gap/")
 
 _Slot = tuple[str, int]  # a sequence, and a place among its weighted layers
@@ -56,7 +56,7 @@ class Depth:
         layers, tail = self._runs[run], ""
         if name in layers.parameters and "." in name:
             name, _, tail = name.rpartition(".")
-        is_a_norm, label = name in layers.norms or bool(_NAMED_AS_A_NORM.search(name.rpartition(".")[2])), name
+        is_a_norm, label = name in layers.norms or bool(NAMED_AS_A_NORM.search(name.rpartition(".")[2])), name
         if name.rpartition(".")[0] in self._renumbered and (anchor := layers.anchor(name)) is not None:
             label = self._labels[layers.slots[anchor]]
             tail = f".{tail}" * bool(tail) if anchor == name else "'s norm" if is_a_norm else "'s activation"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         shared = os.path.commonpath([run.folder.absolute().parent for run in runs])
         return [{"run": os.path.relpath(run.folder.absolute(), shared)} for run in runs]
     configs = [run_file.flat(run.info["config"]) for run in runs]
+    for key in {key for config in configs for key in config.get("norm.convert") or ()}:
+        for config in (config for config in configs if key not in (config.get("norm.convert") or ())):
+            config[f"norm.{key}"] = "as built"  # its default says nothing of a model that was not converted
     choices = [run.info.get("choices", {}) for run in runs]
 
     def column(sources: Sequence[Mapping[str, Any]], key: str) -> list[str]:
@@ -42,7 +46,8 @@ def differences(runs: Sequence[Run]) -> list[dict[str, str]]:
         is_a_copy = key.startswith("task.") and any(
             all(a in ("", b) for a, b in zip(values, c, strict=True)) for c in columns.values()
         )
-        is_no_factor = key in ("seed", "resume") or key.startswith("wandb.")
+        is_no_factor = key in ("resume", "norm.convert") or key.startswith("wandb.")
+        is_no_factor |= bool(re.search("seed|random_state", key)) and values == column(configs, "seed")
         if not (follows_its_group or is_a_copy or is_no_factor or _is_only_newer(key, values)):
             columns[key] = values
     return [{key: values[i] for key, values in columns.items()} for i in range(len(runs))]

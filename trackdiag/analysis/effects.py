@@ -69,6 +69,7 @@ class Design:
 
     Attributes:
         factors: The levels of each factor that has from 2 to `MOST_LEVELS` of them.
+        confounded: For each factor, the other keys that always changed with it.
         effects: One for each pair of a factor's levels that were run with the same other settings.
         interactions: The clearest one for each pair of factors that has any.
     """
@@ -77,7 +78,8 @@ class Design:
         self.outcomes, self._sign = outcomes, 1 if higher_is_better else -1
         self._uses_ratios = needs_ratios(outcomes, higher_is_better)
         self._scale: Callable[[float], float] = math.log if self._uses_ratios else float
-        self._keys = _independent_keys(outcomes)
+        self.confounded = _independent_keys(outcomes)
+        self._keys = list(self.confounded)
         levels = {key: list(dict.fromkeys(outcome.levels[key] for outcome in outcomes)) for key in self._keys}
         self.factors = {key: own for key, own in levels.items() if len(own) <= MOST_LEVELS}
         pairs = ((key, *two) for key, own in self.factors.items() for two in itertools.combinations(own, 2))
@@ -156,15 +158,15 @@ class Design:
         return [interaction for _, interaction in clearest.values()]
 
 
-def _independent_keys(outcomes: Sequence[Outcome]) -> list[str]:
+def _independent_keys(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """Settings that always change together, as `steps` and a schedule's length may, are one factor."""
-    by_pattern: dict[tuple[int, ...], str] = {}
+    by_pattern: dict[tuple[int, ...], list[str]] = {}
     for key in outcomes[0].levels if outcomes else ():
         codes: dict[str, int] = {}
         pattern = tuple(codes.setdefault(outcome.levels[key], len(codes)) for outcome in outcomes)
         if len(codes) > 1:
-            by_pattern.setdefault(pattern, key)
-    return list(by_pattern.values())
+            by_pattern.setdefault(pattern, []).append(key)
+    return {first: others for first, *others in by_pattern.values()}
 
 
 def _same_seeds(match: Match) -> list[tuple[Outcome, Outcome]]:

@@ -123,6 +123,9 @@ def _depends(interaction: Interaction, metric: str) -> str:
 
 
 def _cautions(design: Design, clues: Mapping[int, Sequence[Clue]]) -> Iterator[str]:
+    for factor in (factor for factor in design.factors if design.confounded[factor]):
+        others = " and ".join(map(label, design.confounded[factor]))
+        yield f"{label(factor)} always changed together with {others}, so their effects cannot be told apart."
     if any(clues.values()):
         yield _NO_PROOF
     if lost := [outcome for outcome in design.outcomes if outcome.diverged]:

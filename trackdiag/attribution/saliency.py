@@ -18,6 +18,7 @@ from trackdiag.attribution.packing import padded
 from trackdiag.attribution.sums import Sums
 from trackdiag.core.notices import InputError, warn
 from trackdiag.core.records import FeatureScores
+from trackdiag.core.scores import BY_TOKEN
 from trackdiag.torch_access import nested
 from trackdiag.torch_access.isolation import isolated
 from trackdiag.torch_access.nested import Path
@@ -110,12 +111,13 @@ def _scores(job: _SaliencyPass, names: Names, scaled: bool, chunk_size: int) -> 
     values, spread = (np.concatenate(column) for column in zip(*parts, strict=True))
     if not np.isfinite(values).all():
         raise InputError("the gradient of the output holds NaN or inf")
+    are_tokens = all(s.tokens for s in sums.values())
     return FeatureScores(
         tuple(batch.feature_names(names, shapes)),
         values,
         shape=next(iter(shapes.values())) if len(shapes) == 1 else None,
         spread=spread if job.projected else None,
-        measure=f"{job.method} saliency, {'times the variance' if scaled else 'raw'}",
+        measure=f"{job.method} saliency, {'times the variance' if scaled else 'raw'}{BY_TOKEN * are_tokens}",
     )
 
 

@@ -111,6 +111,7 @@ def _place(edits: Edits, placement: str, new_norm: transformer_layers.NewNorm) -
     if not blocks:
         if not (sites := sequences.sites(model)):
             raise refusal("", model, f"it has no place for a norm. {_WHAT_CAN_BE_PLACED}")
+        sequences.refuse_layers_called_by_hand(model)
         for site in sites:
             sequences.place(edits, site, placement, new_norm)
 

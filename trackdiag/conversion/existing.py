@@ -62,7 +62,8 @@ def _known(module: Any) -> Norm:
         kind = "batch" if isinstance(module, _BatchNorm) else "instance"
         spatial = {"2d": 2, "3d": 3}.get(type(module).__name__[-2:])
         layout = Layout((module.num_features,), not isinstance(module, layers.FeatureBatchNorm), spatial)
-    eps = layers.DEFAULT_EPS if module.eps is None else module.eps
+    is_double = module.weight is not None and module.weight.dtype == torch.float64
+    eps = torch.finfo(torch.float64 if is_double else torch.float32).eps if module.eps is None else module.eps
     return Norm(kind=kind, layout=layout, eps=eps, gain=module.weight, bias=getattr(module, "bias", None))
 
 

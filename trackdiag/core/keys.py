@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from trackdiag.core.magnitudes import PERCENTILE
@@ -67,6 +68,18 @@ _EVERY_WATCH = (
         only="in the local record, when optimizers step at different paces",
     ),
     Key("part_lr/<name>", "A network's learning rate.", only="for a network that steps less often than another"),
+    Key(
+        "block_grad_rms/<block>",
+        "The root mean square of all the gradients in a [block](dashboards.md#blocks-and-roles), such as `layers.29`.",
+    ),
+    Key("block_update_ratio/<block>", "The norm of the step's change to a block, over the norm of what was stepped."),
+    Key("block_act_std/<block>", "The standard deviation of a block's output."),
+    Key(
+        "role_grad_rms/<role>",
+        "The root mean square of the gradients that have one role, such as `query` or `mlp`, over all blocks.",
+        only="for a model with blocks of several layers",
+    ),
+    Key("role_update_ratio/<role>", "The update ratio of those parameters.", only="beside `role_grad_rms/<role>`"),
     Key("param_mean/<parameter>", "The parameter's mean before the update."),
     Key("param_std/<parameter>", "The parameter's standard deviation before the update."),
     Key(
@@ -118,7 +131,7 @@ _EVERY_WATCH = (
         "The [page's charts](dashboards.md#the-charts), drawn by trackdiag's W&B presets.",
         only="with a W&B login",
     ),
-    Key("pictures/<chart>", "The same charts as PNGs, sent at the end of the run.", only="without `views/<chart>`"),
+    Key("pictures/<chart>", "The same charts as PNGs.", only="without `views/<chart>`"),
 )
 
 _FOR_THE_RULES = (
@@ -143,7 +156,8 @@ _FOR_THE_RULES = (
     Key("nonfinite_backward/<module>", "The value is 1.", only="for a module that made NaN or inf in backward"),
     Key(
         "tables/findings",
-        'A table of all findings so far. In the run\'s summary, `trackdiag/findings` counts those above "info".',
+        'A table of all findings so far. In the run\'s summary, `trackdiag/findings` counts those above "info", and '
+        "`trackdiag/first_finding` and `trackdiag/first_finding_step` give the first one's rule and step.",
         only="once there is a finding",
     ),
 )
@@ -156,6 +170,8 @@ _SALIENCY_AND_PROBES = (
     ),
     Key("tables/<name>", "A table of the features in rank order, with their score, share and relevance."),
     Key("charts/<name>", "A bar chart of the 30 highest scores."),
+    Key("charts/<name>_picture", "The score of each pixel, as a picture.", only="for an image"),
+    Key("charts/<name>_text", "The tokens as text, each as dark as its score.", only="for token ids"),
     Key("probe/<name>", "The number that the probe returned.", only="for a probe that returns one number"),
 )
 
@@ -227,6 +243,7 @@ SECTIONS: dict[str, tuple[Key, ...]] = {
 }
 
 
+@functools.cache
 def reserved_names() -> frozenset[str]:
     """The names that trackdiag puts before the slash of its own keys. No metric may have one of them.
 

@@ -12,6 +12,7 @@ from trackdiag.core.frozen import ComparedByValue, frozen_array
 from trackdiag.core.names import escaped, label
 
 RELEVANCE_FLOOR = 1e-8
+BY_TOKEN = ", by token"  # ends the `measure` of scores of token ids, which is how a record keeps that
 
 
 @functools.lru_cache(maxsize=16)
@@ -61,6 +62,11 @@ class FeatureScores(ComparedByValue):
                 if len(array) != len(self.names):
                     raise ValueError(f"{len(self.names)} names, but {name} has {len(array)} entries")
                 object.__setattr__(self, name, array)
+
+    @property
+    def is_of_tokens(self) -> bool:
+        """Whether the features are the positions of a sequence of token ids."""
+        return self.measure.endswith(BY_TOKEN)
 
     @property
     def no_signal(self) -> bool:

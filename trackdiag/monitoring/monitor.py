@@ -90,6 +90,8 @@ class Monitor:
                 options.run,
                 commit=options.commit,
                 name=options.name,
+                detail=options.detail,
+                public_presets=options.public_presets,
                 first_media=_SAMPLES_BEFORE_MEDIA * max(options.every, 50),
                 notices=notices,
                 flush=self._drain,

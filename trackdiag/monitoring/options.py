@@ -19,6 +19,7 @@ from trackdiag.measurements.base import Measurement
 from trackdiag.measurements.catalog import chosen_measurements
 from trackdiag.measurements.probes import Probe, checked_probes
 from trackdiag.sinks import Sink
+from trackdiag.sinks.wandb.shown import DETAILS
 
 
 def _option(default: Any, doc: str, *, plain: bool = True) -> Any:
@@ -105,6 +106,14 @@ class WatchOptions:
         "`trackdiag.experiment` opened always does.",
     )
     name: str = _option("", "A name that tells models apart in W&B keys, as in `grad_norm/<name>.<parameter>`.")
+    detail: str = _option(
+        "auto",
+        'How many series W&B shows. With `"auto"` it gets them all, and draws about 100. `"all"` draws every one, and '
+        '`"summary"` sends only those that are drawn.',
+    )
+    public_presets: bool = _option(
+        False, "Whether to register the custom charts' presets as public, so that a public project's readers see them."
+    )
     sinks: Iterable[Sink] = _option(
         (), "Further places for reports to go: objects with `log(report)` and `close()`.", plain=False
     )
@@ -134,6 +143,8 @@ class WatchOptions:
             raise TypeError(f"run must be a W&B run, None (the active run) or False (no W&B), not {self.run!r}")
         if not isinstance(self.name, str):
             raise TypeError(f"name must be a string, not {self.name!r}")
+        if self.detail not in DETAILS:
+            raise InputError(f"detail must be one of {', '.join(DETAILS)}, not {self.detail!r}")
         for sink in self.sinks:
             _check_sink(sink)
         object.__setattr__(self, "signals", checked_signals(self.signals))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trackdiag.core.clock import MEASURED_AT
+from trackdiag.core.groups import grouped_series
 from trackdiag.core.metrics import place_of
 from trackdiag.core.names import UNSAFE, fingerprint, shortened
 from trackdiag.core.notices import Notices
@@ -78,6 +79,7 @@ class Keys:
 
     def scalars(self, report: Report) -> dict[str, float]:
         values: dict[str, float] = {}
+        grouped = grouped_series(report) if report.tensors else {}
         ratios = report.update_ratios()
         for signal, whole in report.tensors.items():
             table = self._sent(signal, whole)
@@ -90,12 +92,12 @@ class Keys:
             bad = table.column("nonfinite")
             values.update({f"{signal}_nonfinite{prefix}{table.names[i]}": float(bad[i]) for i in np.flatnonzero(bad)})
         counts: Counter[str] = Counter()
-        for key, value in report.scalars.items():
+        for key, value in (grouped | dict(report.scalars)).items():
             section, slash, name = key.partition("/")
             if report.sampled and section == MEASURED_AT:  # a row has one clock, which is its x value
                 continue
             if report.sampled and section != "global":
-                if not all(chosen.get(place_of(name), True) for chosen in self._chosen.values()):
+                if key not in grouped and not all(own.get(place_of(name), True) for own in self._chosen.values()):
                     continue
                 counts[section] += 1
                 if counts[section] > MOST_TENSORS:

@@ -15,6 +15,7 @@ from typing import Literal, overload
 import numpy as np
 
 from trackdiag.core.clock import When, split_by_clock, when
+from trackdiag.core.groups import BY_BLOCK, BY_ROLE, grouped_series
 from trackdiag.core.magnitudes import percentile_in
 from trackdiag.core.metrics import Metric, place_of
 from trackdiag.core.notices import InputError, near
@@ -163,6 +164,10 @@ class History:
             updates, sizes = self.series(f"update_rms/{name}"), self.series(f"param_rms/{name}")
             steps, i, j = np.intersect1d(updates.steps, sizes.steps[sizes.values != 0], return_indices=True)
             return Series(steps, updates.values[i] / sizes.values[sizes.values != 0][j])
+        if section in (*BY_BLOCK, *BY_ROLE):
+            samples = ((step, grouped_series(self.report(step, histograms=False))) for step in self.sample_steps())
+            if found := {step: values[key] for step, values in samples if key in values}:
+                return Series(np.array(list(found)), np.array(list(found.values())))
         if signal in SIGNALS and statistic == "rms":
             mean, std = self.series(f"{signal}_mean/{name}"), self.series(f"{signal}_std/{name}")
             return Series(mean.steps, np.hypot(mean.values, std.values))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from trackdiag.training import Supervised
 
 KINDS = ("auto", "classification", "regression")
 LEAST_ROWS, MOST_CATEGORIES, MOST_WHOLE_CLASSES = 10, 100, 20
+_NAMED_AS_A_COUNT = re.compile(r"(?i)^unnamed: |^(n|no|#)\.?$|(id|idx|index|row|number)$")
 _MOST_PERMUTED = 200  # columns, since each costs passes of its own
 
 
@@ -73,7 +75,10 @@ class Table(Supervised):
         data = (x[train], y[train]), (x[held_out], y[held_out])
         super().__init__(model, data, nn.MSELoss() if outputs == 1 else nn.CrossEntropyLoss(), batch_size)
         self._saliency = trackdiag.probe(self._saliency_by_column, name="saliency")
-        goal = f"{outputs} classes" if outputs > 1 else "a number, scaled so that guessing its mean has a loss of 1"
+        goal = "a number, scaled so that guessing its mean has a loss of 1"
+        if outputs > 1:
+            chance = (y[held_out] == y[train].mode().values).float().mean()
+            goal = f"{outputs} classes, where guessing the commonest has an accuracy of {chance:.2f}"
         say(f"predicting {target!r} ({goal}) from {len(features)} columns and {len(train):,} of {len(table):,} rows")
 
     def probes(self) -> Sequence[trackdiag.Probe]:
@@ -108,7 +113,10 @@ def _columns(table: pd.DataFrame, setting: str, given: Any) -> list[str]:
 
 def _rows_with_a_target(table: pd.DataFrame, target: str) -> pd.DataFrame:
     if missing := int(table[target].isna().sum()):
-        say(f"left out {missing:,} of {len(table):,} rows, which have no {target!r}")
+        say(
+            f"left out {missing:,} of {len(table):,} rows, which have no {target!r}. pandas reads NA, None and null as "
+            "missing too, unless you add +task.read.keep_default_na=false"
+        )
     if len(table) - missing < LEAST_ROWS:
         raise InputError(f"the table has {len(table) - missing} rows with a {target!r}, and {LEAST_ROWS} are the least")
     return table.dropna(subset=[target])
@@ -120,7 +128,7 @@ def _features(table: pd.DataFrame, categorical: Sequence[str], train: np.ndarray
     for name, column in table.items():
         is_text = name in categorical or not pd.api.types.is_numeric_dtype(column)
         if why := _useless(column, is_text, name in categorical, train):
-            left_out += [f"{name!r} ({why})"] * bool(column.count())
+            left_out += [f"{name!r} ({why})"] * bool(column.count() or not str(name).startswith("Unnamed: "))
         elif is_text:
             features[str(name)] = pd.get_dummies(column).to_numpy(float)
         else:
@@ -138,14 +146,14 @@ def _features(table: pd.DataFrame, categorical: Sequence[str], train: np.ndarray
 def _useless(column: pd.Series, is_text: bool, is_asked_for: bool, train: np.ndarray) -> str:
     distinct = column.nunique()
     if column.iloc[train].nunique(dropna=not is_text) < 2:
-        return "constant"
+        return "constant" if distinct else "empty"
     if is_text and not is_asked_for and distinct > min(MOST_CATEGORIES, column.count() / 2):
         return f"{distinct:,} different texts"
     if is_text and distinct > 10 * MOST_CATEGORIES:
         raise InputError(f"the column {column.name!r} has {distinct:,} categories, and 1,000 are the most")
     # In a table that is sorted by its target, the row number gives the answer away.
     is_a_count = not is_text and (column.astype(float).diff().iloc[1:] == 1).all()
-    return "it numbers the rows" if is_a_count and column.iloc[0] in (0, 1) else ""
+    return "it numbers the rows" if is_a_count and _NAMED_AS_A_COUNT.search(str(column.name)) else ""
 
 
 def _standardised(column: pd.Series, train: np.ndarray) -> np.ndarray:

@@ -36,10 +36,12 @@ class Chart:
     strings: Mapping[str, str]
     size: tuple[int, int] = 440, 220
     doc: str = ""
+    note: str = ""  # the end of the title, which depends on the data
 
     def __post_init__(self) -> None:
         rows = [{column: label(v) if isinstance(v, str) else v for column, v in row.items()} for row in self.rows]
         object.__setattr__(self, "rows", rows)
+        object.__setattr__(self, "note", caption(self.note))
         object.__setattr__(self, "strings", {name: caption(text) for name, text in self.strings.items()})
 
     def spec(self) -> dict[str, Any]:

@@ -15,7 +15,16 @@ from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import TRANSITIONS, loss_key
 from trackdiag.views.charts import Chart
-from trackdiag.views.plots import Plot, attributions, distributions, heatmaps, lines, metric_curves, sweep_profiles
+from trackdiag.views.plots import (
+    Plot,
+    attributions,
+    distributions,
+    effects,
+    heatmaps,
+    lines,
+    metric_curves,
+    sweep_profiles,
+)
 from trackdiag.views.plots.scales import colour_scale
 from trackdiag.views.sources import RunSource, SweepSource
 
@@ -59,7 +68,9 @@ class Panel:
     def chart(self, plot: Plot) -> Chart:
         """This panel with the rows of `plot` in it."""
         texts = {name: text + plot.notes.get(name, "") for name, text in self.texts.items()}
-        return Chart(self.key, plot.kind or self.kind, plot.rows, texts, plot.size, self.doc)
+        return Chart(
+            self.key, plot.kind or self.kind, plot.rows, texts, plot.size, self.doc, plot.notes.get("title", "")
+        )
 
 
 # The titles and units of the layer table's columns that are drawn.
@@ -123,6 +134,7 @@ PANELS = [
     ),
     *TENSOR_PANELS,
 ]
+MAIN = ("grad_rms", "update_ratio", "act_std")  # the charts that show most quickly where a run is not healthy
 
 # The whole-model scalars that get a curve, each with its doc and whether its axis is logarithmic.
 MODEL_CURVES = {
@@ -237,6 +249,14 @@ def _sweep_profile_panel(column: str, when: str, doc: str, by: Literal["block", 
     )
 
 
+EFFECTS_PANEL = Panel(
+    key="sweep_effects",
+    section=SWEEP_SECTION,
+    doc="How much better one level of a factor did than another. An effect is clear if its interval excludes zero.",
+    kind="intervals",
+    texts={"title": "Effects by factor", "x": "difference", "y": ""},
+    plot=effects.effects,
+)
 SWEEP_PANELS = [
     _sweep_profile_panel("grad_rms", "first", "The typical gradient RMS of each block's layers, at the start."),
     _sweep_profile_panel("grad_rms", "first", "The gradient RMS of each role in the blocks, at the start.", "role"),
@@ -303,9 +323,9 @@ def draw(panels: Iterable[Panel], source: RunSource | SweepSource) -> list[Chart
 
 
 def sweep_charts(comparison: Comparison) -> list[Chart]:
-    """The charts that compare runs: the ranking key and the losses, the fixed profiles, and every declared metric."""
+    """The charts that compare runs: the effects, the ranking key and the losses, the profiles, and every metric."""
     sweep = SweepSource(comparison)
     keys = dict.fromkeys(filter(None, (comparison.metric, *(loss_key(run.logged) for run in comparison.runs))))
     curves = map(sweep_curve_panel, list(keys)[:MOST_SWEEP_CURVES])
     drawn = (metric for metric in sweep.metrics if metric.chart != "none")
-    return draw([*curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)], sweep)
+    return draw([EFFECTS_PANEL, *curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)], sweep)

@@ -1,4 +1,4 @@
-"""Each kind of chart, defined once. The same Vega-Lite spec is a W&B preset, a PNG and a part of the page.
+"""Each kind of chart, defined once. The same Vega-Lite spec makes a W&B preset, a PNG and a part of the page.
 
 A spec names its columns as `${field:x}` and its texts as `${string:x}`, which W&B fills in, and `Chart.spec` does here.
 Each spec is a single layered view, because W&B has failed to draw concatenated views.
@@ -7,7 +7,6 @@ Each spec is a single layered view, because W&B has failed to draw concatenated 
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -209,6 +208,19 @@ def _bars() -> Any:
     )
 
 
+def _intervals() -> Any:
+    kinds = alt.Scale(domain=["clear", "unclear", "too few seeds"], range=[COLOURS[0], _DARK_GREY, _GREY])
+    colour = alt.Color(**_n("kind"), scale=kinds, title=None, legend=alt.Legend(orient="bottom"))
+    drawn = _rows().encode(y=_in_order("feature").axis(labelLimit=300), color=colour)
+    x: dict[str, Any] = {"title": _text("x"), "axis": alt.Axis(format=".3~g", grid=False)}
+    tips = _tips("feature", "kind", numbers=("score", "low", "high"))
+    return alt.layer(
+        _rows().mark_rule(color=_GREY).encode(x=alt.datum(0)),
+        drawn.mark_rule(strokeWidth=2).encode(x=alt.X(**_q("low"), **x), x2=alt.X2(field=_n("high")["field"])),
+        drawn.mark_circle(size=70, opacity=1).encode(x=alt.X(**_q("score"), **x), tooltip=tips),
+    )
+
+
 def _image() -> Any:
     def axis(name: str) -> dict[str, Any]:
         return {
@@ -246,6 +258,7 @@ KINDS: dict[str, Callable[[], Any]] = {
     "band": _band,
     "bars": _bars,
     "image": _image,
+    "intervals": _intervals,
 }
 
 
@@ -267,16 +280,11 @@ KINDS |= {
 
 @functools.cache
 def preset(kind: str) -> dict[str, Any]:
-    """The spec with its placeholders, as it is registered in W&B."""
+    """The spec with its placeholders. `by_run.py` adapts it to W&B."""
     title = alt.Title(_text("title"), anchor="start", limit=640)
     # The tests validate it; doing so here would cost a second in every run.
     spec = KINDS[kind]().properties(data=alt.NamedData("wandb"), title=title).to_dict(validate=False)
     return {**spec, "$schema": "https://vega.github.io/schema/vega-lite/v5.json", "config": {"view": {"stroke": None}}}
-
-
-def preset_name(kind: str) -> str:
-    """The name holds a hash of the spec, because W&B cannot update a preset once it is registered."""
-    return f"trackdiag-{kind}-{hashlib.sha256(json.dumps(preset(kind), sort_keys=True).encode()).hexdigest()[:10]}"
 
 
 @functools.cache

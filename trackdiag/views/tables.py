@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trackdiag.core.groups import MODEL
 from trackdiag.core.metrics import place_of
 from trackdiag.core.records import FeatureScores, Report, StatsTable
 
 T = TypeVar("T")
-MODEL = "(model)"  # the layer of parameters that sit on the model itself
 OUTPUT_COLUMNS = ("act_mean", "act_std", "act_grad_rms")  # those of the layer table that describe a module's output
 
 

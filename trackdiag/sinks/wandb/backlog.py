@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class Part:
         watch: The name of the watch that it is from.
         tensors: How many tensors' statistics it holds in memory.
         axes: Its x values besides the step.
+        hidden: Once it is built, those of its keys for which W&B is to draw no panel.
     """
 
     build: BuildRow
@@ -30,6 +31,7 @@ class Part:
     watch: str = ""
     tensors: int = 0
     axes: Mapping[str, float] = field(default_factory=dict)
+    hidden: Collection[str] = ()
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from trackdiag.store import checkpoints, run_file
 from trackdiag.store.history import load
 
 
-def catch_up(run: Any, folder: Path, name: str = "") -> None:
-    """Send what W&B lacks, under the watch's `name`. Call it once the record has been cut back to the checkpoint."""
+def catch_up(run: Any, folder: Path, options: Mapping[str, Any]) -> None:
+    """Send what W&B lacks, as a watch with these `options` would. Call it once the record has been cut back."""
     if run.disabled or run_file.read(folder).get("unsent", 0) <= 1:  # this process is counted too
         return
     history = load(folder)
-    with replaying(run, history, name) as sink:
+    with replaying(run, history, options) as sink:
         # The last step is sent again, since its sample and its logged values may have been separate rows.
         for report in rows_from(history, _last_step_sent(run, folder)):
             sink.log(report)

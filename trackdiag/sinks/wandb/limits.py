@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import math
 import time
 from typing import Any
 
@@ -14,6 +16,29 @@ ROWS_A_MINUTE, VALUES_A_MINUTE = 1000, 100_000
 ALL_SAMPLES_UNTIL, ALL_LOGS_UNTIL = 1500, 20_000
 # The most that may wait in memory. The tensors are those of all samples together, at about 900 bytes each.
 MOST_SAMPLES, MOST_TENSORS, MOST_LOGGED_STEPS = 500, 200_000, 10_000
+FIRST_REFRESH_SECONDS = 600
+
+
+class Which(enum.Enum):
+    """The charts to send. A picture takes far longer to make than a custom chart, and each of either is a file."""
+
+    ALL = enum.auto()
+    ALL_THAT_ARE_QUICK = enum.auto()  # every custom chart, or else the main pictures
+    MAIN = enum.auto()
+
+
+class Refreshes:
+    """Times the main charts of a slow run. The gap grows with the run, so that a month has about 40 of them."""
+
+    def __init__(self, ever: bool) -> None:
+        self._start = time.monotonic()
+        self._next = FIRST_REFRESH_SECONDS if ever else math.inf
+
+    def is_due(self) -> bool:
+        if (elapsed := time.monotonic() - self._start) < self._next:
+            return False
+        self._next = elapsed + max(FIRST_REFRESH_SECONDS, elapsed / 4)
+        return True
 
 
 def most_samples(tensors: int) -> int:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import io
-import queue
 import re
-import threading
-from collections.abc import Collection
-from http import HTTPStatus
+from collections.abc import Collection, Container
 from typing import Any
 
 import PIL.Image
@@ -17,15 +14,15 @@ from trackdiag.core.names import fingerprint, label, storable
 from trackdiag.core.notices import Notices
 from trackdiag.core.records import Report
 from trackdiag.sinks.keys import Keys
+from trackdiag.sinks.wandb.limits import Which
+from trackdiag.sinks.wandb.presets import preset_id
 from trackdiag.sinks.wandb.user_steps import LOGGED_TABLE, SAMPLES_TABLE
 from trackdiag.store.history import History
-from trackdiag.views import panels, specs, tables
+from trackdiag.views import by_run, panels, scored_inputs, tables
 from trackdiag.views.charts import Chart, caption
 from trackdiag.views.sources import RunSource
 
 MOST_ROWS = 10_000  # W&B silently cuts a table at this length
-REGISTER_SECONDS = 10
-_presets: dict[tuple[str, str], dict[str, str | None]] = {}  # by server and entity, then by kind
 MOST_BARS = 30
 MOST_ATTRIBUTIONS, MOST_CHARTS = 6, 32  # with at most 20 rounds of them, a run stays under 1,000 files
 # An attribution may not take the key of one of these.
@@ -76,63 +73,34 @@ def tables_of(report: Report, keys: Keys) -> dict[str, Any]:
         media[media_key(keys, "charts", name, {*own, *media})] = wandb.plot.bar(
             table_of(bars), "feature", "score", title=title, split_table=True
         )
+        if (picture := scored_inputs.picture(scores)) is not None:
+            media[media_key(keys, "charts", f"{name}_picture", media)] = wandb.Image(picture, caption=title)
+        if scores.is_of_tokens:
+            text = wandb.Html(scored_inputs.coloured_text(scores), data_is_not_path=True)
+            media[media_key(keys, "charts", f"{name}_text", media)] = text
     return media
 
 
-def register(entity: str, kind: str) -> str:
-    """Register one kind of chart as a preset, unless it is one already. Returns its id."""
-    name = specs.preset_name(kind)
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def ask() -> None:
-        try:
-            wandb.Api().create_custom_chart(entity, name, f"trackdiag {kind}", "vega2", "private", specs.preset(kind))
-            outcome.put(None)
-        except Exception as error:  # not a wandb.Error
-            outcome.put(error)
-
-    threading.Thread(target=ask, daemon=True).start()  # the SDK would retry a failing server for minutes
-    try:
-        error = outcome.get(timeout=REGISTER_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"W&B did not answer in {REGISTER_SECONDS} s") from None
-    # The name holds a hash of the spec, so a conflict means that this very preset is there already.
-    if error is not None and getattr(getattr(error, "response", None), "http_status", None) != HTTPStatus.CONFLICT:
-        raise error
-    return f"{entity}/{name}"
-
-
-def _preset_id(run: Any, kind: str) -> str | None:
-    """The preset's id, or None unless it is known to exist, because a panel on a missing preset is empty."""
-    if run.offline or not run.entity:
-        return None
-    known = _presets.setdefault((run.settings.base_url, run.entity), {})
-    if kind not in known and None not in known.values():  # after one failure, the others are not tried
-        try:
-            known[kind] = register(run.entity, kind)
-        except Exception:
-            known[kind] = None
-    return known.get(kind)
-
-
 def media_of(
-    charts: list[Chart], keys: Keys, run: Any, pictures: bool, notices: Notices | None = None
+    charts: list[Chart], keys: Keys, run: Any, pictures: Container[str], public: bool, notices: Notices
 ) -> dict[str, Any]:
-    """Each chart as a custom chart on its preset. Where there is no preset, it is a PNG if `pictures` is set."""
+    """Each chart as a custom chart on its preset. Where there is no preset, it is a PNG if its key is in `pictures`."""
     if len(charts) > MOST_CHARTS:
-        _tell_left_out(charts[MOST_CHARTS:], notices or Notices())
+        _tell_left_out(charts[MOST_CHARTS:], notices)
     media: dict[str, Any] = {}
     for chart in charts[:MOST_CHARTS]:
-        if (preset := _preset_id(run, chart.kind)) is not None:
-            table = table_of(
-                [{c: row[c] for c in specs.columns(chart.kind)} for row in tables.thinned(chart.rows, MOST_ROWS)]
-            )
-            fields = {column: column for column in specs.columns(chart.kind)}
-            strings = {key: tables.plain(text) for key, text in chart.strings.items()}
+        kind = by_run.kind_of(chart.key, chart.kind)
+        if (preset := preset_id(run, kind, public)) is not None:
+            table = table_of(tables.thinned(by_run.rows_of(chart, by_run.run_label(run.name, run.id)), MOST_ROWS))
+            strings = {**chart.strings, "title": chart.strings["title"].removesuffix(chart.note)}
             media[chart_key(keys, "views", chart.key, media)] = wandb.plot_table(
-                preset, table, fields, strings, split_table=True
+                preset,
+                table,
+                {column: column for column in by_run.columns(kind)},
+                {key: tables.plain(text) for key, text in strings.items()},
+                split_table=True,
             )
-        elif pictures:
+        elif chart.key in pictures:
             media[chart_key(keys, "pictures", chart.key, media)] = wandb.Image(PIL.Image.open(io.BytesIO(chart.png())))
     return media
 
@@ -145,8 +113,11 @@ def _tell_left_out(charts: list[Chart], notices: Notices) -> None:
     )
 
 
-def charts_of(record: History, keys: Keys, run: Any, pictures: bool, notices: Notices) -> dict[str, Any]:
+def charts_of(record: History, keys: Keys, run: Any, which: Which, public: bool, notices: Notices) -> dict[str, Any]:
     """The catalog's charts of a run, as `media_of` gives them."""
     source = RunSource(record, run.name or run.id)
-    charts = panels.draw((panel for panel in panels.panels_of(source) if panel.in_wandb), source)
-    return media_of(charts, keys, run, pictures, notices)
+    wanted = [panel for panel in panels.panels_of(source) if panel.in_wandb]
+    pictures = {panel.key for panel in wanted} if which is Which.ALL else panels.MAIN
+    if which is Which.MAIN or (which is Which.ALL_THAT_ARE_QUICK and run.offline):
+        wanted = [panel for panel in wanted if panel.key in pictures]
+    return media_of(panels.draw(wanted, source), keys, run, pictures, public, notices)

@@ -20,8 +20,9 @@ from typing import Any
 from trackdiag.core.clock import When
 from trackdiag.core.notices import Notices
 from trackdiag.sinks.wandb.backlog import Backlog, BuildRow, Job, Part
+from trackdiag.sinks.wandb.interception import intercept
 from trackdiag.sinks.wandb.limits import MOST_LOGGED_STEPS, Allowance, most_samples, thin
-from trackdiag.sinks.wandb.private import intercept, was_given_a_step, with_charts_as_tables
+from trackdiag.sinks.wandb.private import was_given_a_step, with_charts_as_tables
 from trackdiag.sinks.wandb.rows import RowWriter
 from trackdiag.sinks.wandb.sender import Sender
 from trackdiag.sinks.wandb.user_steps import MARK, UserSteps
@@ -75,7 +76,9 @@ class Outbox:
         self._sender = Sender(self._changed, self._has_task, self._take_task, on_error)
         if was_given_a_step(run) or (run.resumed and run.summary.get(MARK)):
             self._follow_user_steps()
-        self._stop_intercepting = intercept(run, self._user_logs, self._user_logged, self._finish)
+        self._stop_intercepting = intercept(
+            run, self._user_logs, self._user_logged, self._finish, self._rows.definitions.note_definition
+        )
         self._sender.start()
         atexit.register(self._finish)  # registered later than W&B's own handler, so it runs first
 
@@ -189,6 +192,7 @@ class Outbox:
     def _user_logs(self, data: Any, step: int | None, _commit: bool | None) -> None:
         if not (self._is_the_user() and isinstance(data, Mapping)):
             return
+        self._rows.definitions.note_user_keys(data)
         with self._changed:
             is_first = not self._rows.user_has_logged
             if step is not None:
@@ -246,7 +250,7 @@ class Outbox:
                 return
             if pick.parts:
                 self._allowance.spend(len(values))
-        self._rows.prepare(pick.step.step, values, set(logged), _axes(pick.parts), commit=False)(step=row)
+        self._rows.prepare(pick.step.step, values, set(logged), pick.parts, commit=False)(step=row)
 
     def _summarise(self, build: BuildRow, run: Any) -> None:
         """Log tables and charts without a row. W&B's custom charts read their tables from the summary anyway."""
@@ -323,7 +327,7 @@ class Outbox:
         with self.local_work():
             row = self._built(parts, logged)
         if row:
-            log = self._rows.prepare(step.step, row, set(logged), _axes(parts), commit)
+            log = self._rows.prepare(step.step, row, set(logged), parts, commit)
             with self._changed:
                 self._allowance.spend(len(row))
             self._retry_in_outage(log)
@@ -385,7 +389,3 @@ class Outbox:
         atexit.unregister(self._finish)
         with _registry_lock:
             _outboxes.pop(id(self.run), None)
-
-
-def _axes(parts: list[Part]) -> dict[str, float]:
-    return {key: value for part in parts for key, value in part.axes.items()}

@@ -1,4 +1,4 @@
-"""Every private part of the W&B SDK that trackdiag touches."""
+"""The private parts of the W&B SDK that trackdiag reads. `interception.py` has those that it wraps."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import json
 import logging
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-OnLog = Callable[[Any, int | None, bool | None], None]  # gets the data, the step and the commit of a `log`
 
 # A `.wandb` file is a LevelDB log: blocks of chunks, where a record is one chunk or is split over several.
 # It is parsed here because no SDK that we support can: 0.32 has lost its Python reader, `sdk.internal.datastore`.
@@ -32,42 +30,26 @@ def hush_debug_log() -> None:
             vars(handler)["handleError"] = lambda _record: None
 
 
+def _has_used(run: Any, feature: str) -> bool | None:
+    """None if the SDK no longer says."""
+    return getattr(getattr(getattr(run, "_telemetry_obj", None), "feature", None), feature, None)
+
+
 def was_given_a_step(run: Any) -> bool:
-    """Whether this process has passed `step=` to the run's `log`."""
-    return bool(run._telemetry_obj.feature.set_step_log)
+    """Whether this process has passed `step=` to the run's `log`. If that is unknown, the next such call shows it."""
+    return bool(_has_used(run, "set_step_log"))
+
+
+def may_have_definitions(run: Any) -> bool:
+    """Whether this process may have called the run's `define_metric`. The SDK does not keep what was defined."""
+    return _has_used(run, "metric") is not False
 
 
 def with_charts_as_tables(run: Any, media: dict[str, Any]) -> dict[str, Any]:
     """Add each custom chart's panel to the run, as `log` would, and put its table in its place for the summary."""
-    return run._serialize_custom_charts(dict(media))
-
-
-def intercept(run: Any, before_log: OnLog, after_log: OnLog, before_finish: Callable[[], None]) -> Callable[[], None]:
-    """Make a call before and after each `log` to `run`, and one before its end. Returns a call to undo this."""
-    # The private names are the ones that `wandb.log`, `run.log`, `finish` and `with run:` all pass through.
-    log_name, finish_name = (f"_{name}" if hasattr(run, f"_{name}") else name for name in ("log", "finish"))
-    log, finish = getattr(run, log_name), getattr(run, finish_name)
-
-    def log_and_tell(data: Any, step: int | None = None, commit: bool | None = None) -> Any:
-        before_log(data, step, commit)
-        result = log(data, step, commit)
-        after_log(data, step, commit)
-        return result
-
-    def tell_and_finish(*args: Any, **kwargs: Any) -> Any:
-        try:
-            before_finish()
-        finally:
-            result = finish(*args, **kwargs)
-        return result
-
-    def undo() -> None:
-        for name in (log_name, finish_name):
-            vars(run).pop(name, None)
-
-    setattr(run, log_name, log_and_tell)
-    setattr(run, finish_name, tell_and_finish)
-    return undo
+    if hasattr(run, "_serialize_custom_charts"):
+        return run._serialize_custom_charts(dict(media))
+    return {key: getattr(value, "table", value) for key, value in media.items()}
 
 
 def values_in_run_file(file: Path, key: str) -> Iterator[Any]:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trackdiag.core.notices import Notices
@@ -17,8 +17,8 @@ from trackdiag.store.history import History, stored_reports
 
 
 @contextlib.contextmanager
-def replaying(run: Any, history: History, name: str = "") -> Iterator[WandbSink]:
-    """A sink for stored reports, with the keys of a watch called `name`.
+def replaying(run: Any, history: History, options: Mapping[str, Any]) -> Iterator[WandbSink]:
+    """A sink for stored reports, with the keys of a watch that had these `options`.
 
     It is not held to W&B's rate limit, and a live watch may use the same name and steps afterwards.
     """
@@ -26,7 +26,9 @@ def replaying(run: Any, history: History, name: str = "") -> Iterator[WandbSink]
     sink = WandbSink(
         run,
         commit=True,
-        name=name,
+        name=options.get("name") or "",
+        detail=options.get("detail", "auto"),
+        public_presets=options.get("public_presets", False),
         first_media=math.inf,
         notices=Notices(),
         flush=lambda: None,

@@ -9,15 +9,16 @@ committed as a row of its own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from trackdiag.core.records import TRANSITIONS
 from trackdiag.sinks.axes import CLOCK
 from trackdiag.sinks.keys import STEP, dashboard_key
-from trackdiag.sinks.wandb.backlog import Backlog
+from trackdiag.sinks.wandb.backlog import Backlog, Part
+from trackdiag.sinks.wandb.definitions import AXES, Definitions
 
-_AXES = STEP, CLOCK, TRANSITIONS  # a key moves on to a later one once a row has it
+CHART_TABLES = "Custom Chart Tables"  # where `split_table=True` puts them
 
 
 class RowWriter:
@@ -27,7 +28,7 @@ class RowWriter:
         self._run = run
         self._owns_steps = False
         self._user_keys: set[str] = set()
-        self._axis_of: dict[str, int] = {}  # for each key, the place in `_AXES` of its x axis
+        self.definitions = Definitions(run)
         self._joined_step: int | None = None  # W&B's step for the row that the last sample joined
         self._open_row_is_unchecked = False  # until the user's first call shows whether they pass `step=`
         self._user_commits = 0
@@ -93,27 +94,37 @@ class RowWriter:
             self._joined_step = self.open_row()  # read afterwards, in case the user committed in between
 
     def prepare(
-        self, step: int, row: dict[str, Any], logged: set[str], axes: Mapping[str, float], commit: bool
+        self, step: int, row: dict[str, Any], logged: set[str], parts: Sequence[Part], commit: bool
     ) -> Callable[..., None]:
         """Make room for `row` and define its keys' x axes. Returns the call that logs it, which may be repeated.
 
-        `logged` holds those of its keys that came from `Monitor.log`, and `axes` the x values of the others.
+        `logged` holds those of its keys that came from `Monitor.log`, and `parts` built the others.
         """
         if commit:
             if self._joined_step is not None and self.holds_a_sample(self.open_row()):
                 self._run.log({}, commit=True)  # the open row already holds a sample
             self._joined_step = None
-        of_logged = _AXES.index(TRANSITIONS) if TRANSITIONS in logged else 0
-        of_samples = max([of_logged, *map(_AXES.index, axes)])
-        # The user may yet log one of these keys, on rows that have no step of ours to draw it against.
-        maybe_theirs = set() if commit else logged
-        # Each key is defined by name, because W&B picks at random between our glob and a trainer's "*".
-        for key in row.keys() - maybe_theirs:
-            axis = 0 if key == TRANSITIONS else of_logged if key in logged else of_samples
-            if axis > self._axis_of.get(key, -1):
-                self._axis_of[key] = axis
-                if isinstance(row[key], int | float) or "_hist/" in key:
-                    self._run.define_metric(dashboard_key(key), step_metric=_AXES[axis], step_sync=False)
+        axes = {key: value for part in parts for key, value in part.axes.items()}
+        self._define(row, logged, parts, axes, commit)
         safe = {dashboard_key(key): value for key, value in row.items()}
         ours = axes if commit else self.without_user_keys(axes)
         return functools.partial(self._run.log, {**ours, **safe, STEP: step}, commit=commit)
+
+    def _define(
+        self, row: Mapping[str, Any], logged: set[str], parts: Sequence[Part], axes: Iterable[str], commit: bool
+    ) -> None:
+        of_logged = AXES.index(TRANSITIONS) if TRANSITIONS in logged else 0
+        of_samples = max([of_logged, *map(AXES.index, axes)])
+        for axis in (STEP, *(axis for axis in axes if axis == CLOCK)):
+            self.definitions.hide(axis)
+        if not commit:  # the user may yet log these keys, on rows that have no step of ours to draw them against
+            self.definitions.note_user_keys(map(dashboard_key, logged))
+        hidden = [part.hidden for part in parts if part.hidden]
+        for key, value in row.items():
+            if key in logged:
+                if commit:
+                    self.definitions.define(key, 0 if key == TRANSITIONS else of_logged, hidden=False)
+            elif isinstance(value, int | float) or "_hist/" in key:
+                self.definitions.define(key, of_samples, any(key in own for own in hidden))
+            elif hasattr(value, "table"):  # a custom chart, whose table W&B would show as well
+                self.definitions.hide(f"{CHART_TABLES}/{key}_table")

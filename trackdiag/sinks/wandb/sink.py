@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trackdiag.core.clock import When, when
-from trackdiag.core.names import storable
 from trackdiag.core.notices import Notices
 from trackdiag.core.records import Finding, Report
 from trackdiag.sinks.axes import Axes
-from trackdiag.sinks.keys import Keys, dashboard_key
+from trackdiag.sinks.keys import Keys
 from trackdiag.sinks.wandb import limits
 from trackdiag.sinks.wandb.backlog import Part
-from trackdiag.sinks.wandb.limits import Thinner
+from trackdiag.sinks.wandb.health import announce, findings_table
+from trackdiag.sinks.wandb.limits import Thinner, Which
 from trackdiag.sinks.wandb.outbox import Outbox, outbox_of
 from trackdiag.sinks.wandb.private import is_open
+from trackdiag.sinks.wandb.shown import Shown
 from trackdiag.store.history import History
 from trackdiag.views.tables import brought_up_to_date
 
@@ -30,6 +32,8 @@ class WandbSink:
         run: The W&B run, or None for whichever run is active at each `attach`.
         commit: Whether each sample gets a row of its own, which advances W&B's step.
         name: The prefix that tells this model's keys from those of another in the same run.
+        detail: How many of the keys W&B shows and gets, one of `shown.DETAILS`.
+        public_presets: Whether people outside the entity may see the custom charts.
         first_media: The step from which tables and charts are sent while training goes on.
         notices: Where warnings go.
         flush: Makes the monitor hand over every report that it still holds.
@@ -42,6 +46,8 @@ class WandbSink:
         *,
         commit: bool,
         name: str,
+        detail: str,
+        public_presets: bool,
         first_media: float,
         notices: Notices,
         flush: Callable[[], None],
@@ -50,7 +56,8 @@ class WandbSink:
         self._run, self._commit, self._name = run, commit, name
         self._notices, self._flush, self._read_record = notices, flush, read_record
         self._outbox: Outbox | None = None
-        self._keys = Keys(notices)
+        self._keys, self._detail, self._public_presets = Keys(notices), detail, public_presets
+        self._shown = Shown(self._keys, detail)
         self._samples: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(limits.ALL_SAMPLES_UNTIL))
         self._logs: dict[frozenset[str], Thinner] = defaultdict(lambda: Thinner(limits.ALL_LOGS_UNTIL))
         self._latest, self._has_samples = Report(0), False
@@ -60,6 +67,7 @@ class WandbSink:
         self._tables_are_of: Report | None = None
         self._finished = False
         self._next_media = first_media
+        self._refreshes = limits.Refreshes(ever=math.isfinite(first_media))
 
     def state_dict(self) -> dict[str, Any]:
         """How much has been sent. W&B's limits apply to the whole run, so a resumed process needs these counts."""
@@ -96,6 +104,7 @@ class WandbSink:
                 f"another watch has these steps in this W&B run, so this one's keys have '{name}.'. name= sets that",
             )
         self._keys, self._outbox, self._finished = Keys(self._notices, name), outbox, False
+        self._shown = Shown(self._keys, self._detail)
 
     def expect_sample(self) -> None:
         """Call on the training thread for each sample or probe's result that is about to be queued."""
@@ -119,8 +128,8 @@ class WandbSink:
         self._axes.note(report)
         if report.findings:
             self._findings += report.findings
-            outbox.put_job(functools.partial(_announce, report.findings, list(self._findings), self._keys))
-            outbox.put_sample(when(report), Part(functools.partial(_findings_table, list(self._findings), self._keys)))
+            outbox.put_job(functools.partial(announce, report.findings, list(self._findings), self._keys))
+            outbox.put_sample(when(report), Part(functools.partial(findings_table, list(self._findings), self._keys)))
         if not report.sampled:
             # Each set of keys has its own count, or a rare one could be thinned away altogether.
             if self._passes(self._logs[frozenset(report.scalars)]):
@@ -131,20 +140,28 @@ class WandbSink:
             if not (outbox.owns_steps and self._axes.count_may_follow(report)):
                 self.release()
         outbox.sample_arrived()
+        if not self._has_samples:  # so that a live run sorts by its health too
+            outbox.put_job(functools.partial(announce, (), list(self._findings), self._keys))
         self._latest = brought_up_to_date(self._latest, report)
         self._has_samples |= bool(report.tensors or report.attributions or report.scalars)
         # Each table is a file and an artifact. Doubling the gap keeps a run of any length under W&B's file limit.
         if report.step >= self._next_media:
             self._next_media = 2 * report.step
             self._send_media(final=False)
+        elif self._refreshes.is_due():
+            self._send_charts(Which.MAIN)
 
     def release(self) -> None:
         """Queue the sample that is being held back, if there is one."""
         report, self._held = self._held, None
         if report is not None and self._outbox is not None:
-            row, scalars = functools.partial(row_of, report, self._keys), functools.partial(self._keys.scalars, report)
-            tensors = sum(map(len, report.tensors.values()))
-            self._outbox.put_sample(when(report), Part(row, scalars, self._keys.model, tensors, self._axes.of(report)))
+            row, scalars = (
+                functools.partial(row_of, report, self._keys, self._shown, whole) for whole in (True, False)
+            )
+            tensors, axes = sum(map(len, report.tensors.values())), self._axes.of(report)
+            self._outbox.put_sample(
+                when(report), Part(row, scalars, self._keys.model, tensors, axes, self._shown.hidden)
+            )
 
     def _passes(self, thinner: Thinner) -> bool:
         passes = thinner.passes()
@@ -161,23 +178,33 @@ class WandbSink:
         outbox, latest, keys = self._outbox, self._latest, self._keys
         if outbox is None or outbox.closed or self._finished or not self._has_samples:
             return
-        from trackdiag.sinks.wandb.media import charts_of, tables_of
+        from trackdiag.sinks.wandb.media import tables_of
 
         self._finished = final
         if final:
-            outbox.put_job(functools.partial(_announce, (), list(self._findings), keys))
+            outbox.put_job(functools.partial(announce, (), list(self._findings), keys))
         if self._tables_are_of is not latest:
             self._tables_are_of = latest
             outbox.put_sample(When(latest.step, latest.step), Part(functools.partial(tables_of, latest, keys)))
-        # Offline they would be pictures, which are too slow to draw while training goes on.
+        self._send_charts(Which.ALL if final else Which.ALL_THAT_ARE_QUICK)
+
+    def _send_charts(self, which: Which) -> None:
+        outbox, step = self._outbox, self._latest.step
+        if outbox is None or outbox.closed:
+            return
+        from trackdiag.sinks.wandb.media import charts_of
+
         try:
-            record = self._read_record() if final or not outbox.run.offline else None
+            record = self._read_record()
         except Exception as error:  # this may be inside the user's own `run.finish`
             record = None
             self._notices.fault("the local record", error)
         if record is not None:
-            charts = functools.partial(charts_of, record, keys, outbox.run, final, self._notices)
-            outbox.put_sample(When(latest.step, latest.step), Part(charts))
+            self.release()
+            charts = functools.partial(
+                charts_of, record, self._keys, outbox.run, which, self._public_presets, self._notices
+            )
+            outbox.put_sample(When(step, step), Part(charts))
 
     def _before_finish(self) -> None:
         self._flush()
@@ -198,26 +225,15 @@ class WandbSink:
         self.detach()
 
 
-def row_of(report: Report, keys: Keys) -> dict[str, Any]:
+def row_of(report: Report, keys: Keys, shown: Shown, with_histograms: bool = True) -> dict[str, Any]:
     """A sample's scalars and histograms, by their W&B keys."""
     import wandb
 
     row: dict[str, Any] = keys.scalars(report)
-    for key, counts, edges in keys.histograms(report):
-        row[key] = wandb.Histogram(np_histogram=(counts, edges))
+    histograms = {key: (counts, edges) for key, counts, edges in keys.histograms(report)}
+    shown.decide(report, [*row, *histograms])
+    left_out = () if shown.sends_hidden else shown.hidden
+    row = {key: value for key, value in row.items() if key not in left_out} if left_out else row
+    for key in (key for key in histograms if with_histograms and key not in left_out):
+        row[key] = wandb.Histogram(np_histogram=histograms[key])
     return row
-
-
-def _announce(new: Sequence[Finding], so_far: Sequence[Finding], keys: Keys, run: Any) -> None:
-    run.summary[dashboard_key(keys.key("trackdiag", "findings"))] = sum(f.severity != "info" for f in so_far)
-    for finding in new:
-        if finding.severity != "info":
-            level = "ERROR" if finding.severity == "error" else "WARN"
-            run.alert(storable(f"trackdiag: {finding.rule}")[:64], storable(str(finding))[:4096], level)
-
-
-def _findings_table(findings: Sequence[Finding], keys: Keys) -> dict[str, Any]:
-    from trackdiag.sinks.wandb.media import media_key, table_of
-
-    columns = ("step", "severity", "rule", "where", "message", "advice", "source")
-    return {media_key(keys, "tables", "findings"): table_of([{c: getattr(f, c) for c in columns} for f in findings])}

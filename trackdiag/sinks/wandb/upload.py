@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import wandb
@@ -35,7 +36,7 @@ def upload(path: str, project: str | None, entity: str | None) -> None:
         config = stored.info.get("config", {})
         run = open_run(folder, identity, config, "offline" if offline else "online", patient=True)
         try:
-            _send(run, load(stored.folder), config.get("diagnostics", {}).get("name") or "")
+            _send(run, load(stored.folder), config.get("diagnostics", {}))
             for file in checkpoints.whole_ones(folder / checkpoints.FOLDER):
                 log_checkpoint(run, file)
             _wait(run)
@@ -43,8 +44,8 @@ def upload(path: str, project: str | None, entity: str | None) -> None:
             close_run(run)
 
 
-def _send(run: Any, history: History, name: str) -> None:
-    with replaying(run, history, name) as sink:
+def _send(run: Any, history: History, options: Mapping[str, Any]) -> None:
+    with replaying(run, history, options) as sink:
         for count, report in enumerate(rows_from(history)):
             sink.log(report)
             if count % 8 == 0:  # so that no backlog builds up, to be thinned

@@ -1,109 +1,123 @@
-"""A W&B workspace with the few panels that say the most about a run, in place of W&B's one panel for each key."""
+"""Keeps one saved view in a W&B project, with the few panels that say the most about its runs."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib.util
 import re
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
-from trackdiag.core.notices import InputError, Notices, require, say
-from trackdiag.sinks.axes import CLOCK
-from trackdiag.sinks.keys import STEP, Keys
-from trackdiag.views import panels, specs
+from trackdiag.core.notices import InputError, require, say
+from trackdiag.sinks.keys import STEP
+from trackdiag.sinks.wandb import patience
 
-SWEPT = ("norm.placement", "norm.kind", "norm.affine", "norm.encoder", "optimizer.lr")
-_ATTRIBUTIONS = ("saliency", "importance")
-_POLICY = ("entropy", "kl", "batch_scales_std", "loss_total", "clip_fraction", "explained_variance", "q_mean")
+if TYPE_CHECKING:
+    from trackdiag.analysis.comparison import Comparison
+
+# W&B gives a person's views random names, so the one with this name is ours. It is not the name that the app shows.
+VIEW = "trackdiag"
+SAVE_SECONDS = 30
+_HEALTH = [f"summary:trackdiag/{name}" for name in ("findings", "first_finding", "first_finding_step")]
 
 
-def build_workspace(path: str, metric: str) -> str:
-    """Register the presets and save a new view in `ENTITY/PROJECT`. Returns its URL."""
+def build_workspace(path: str, metric: str, public_presets: bool = False) -> str:
+    """`trackdiag dashboard`: save the view of `ENTITY/PROJECT`, and return its URL."""
     if not re.fullmatch(r"[^/\s]+/[^/\\#?%:]+", path):
         raise InputError(f"name the W&B project as ENTITY/PROJECT, not {path!r}")
-    workspaces = require("wandb_workspaces.workspaces", "dashboard")
+    require("wandb_workspaces.workspaces", "dashboard")
     import wandb
-
-    from trackdiag.sinks.wandb.media import register
 
     if not wandb.login(prompt=False, verify=False):
         raise InputError("a workspace needs a W&B login: run `wandb login`. `trackdiag report` needs none")
-    entity, project = path.split("/")
-    presets = {}
     try:
-        for kind in specs.KINDS:
-            presets[kind] = register(entity, kind)
-    except Exception as error:
-        say(f"the chart presets could not be registered ({error}), so the workspace shows pictures in their place")
-    try:
-        sections = [
-            workspaces.Section(name=name, panels=own, is_open=True) for name, own in _sections(presets, metric).items()
-        ]
-        settings = workspaces.WorkspaceSettings(x_axis=STEP)
-        return workspaces.Workspace(entity, project, "trackdiag", sections, settings).save().url
+        return patience.within(2 * SAVE_SECONDS, functools.partial(_save, path, metric, public_presets))
     except Exception as error:
         raise InputError(f"W&B did not save the workspace in {path}: {error}") from error
 
 
-def _sections(presets: dict[str, str], metric: str) -> dict[str, list[Any]]:
-    """Each section has W&B's own plots of logged keys, and then the catalog's charts."""
-    from trackdiag.measurements.catalog import BUILT_IN  # it imports torch, so wrong input is refused first
+@contextlib.contextmanager
+def saved_meanwhile(run: Any, metric: str, public_presets: bool) -> Iterator[None]:
+    """Save the view of an online run's project while the block runs, and say where it is."""
+    if run is None or run.disabled or run.offline or not importlib.util.find_spec("wandb_workspaces"):
+        yield
+        return
+    saving = patience.begin(functools.partial(_save, f"{run.entity}/{run.project}", metric, public_presets))
+    saving.add_done_callback(_tell_the_link)
+    yield
+    _wait(saving)
 
-    own = _plots_of_logged_keys(metric)
-    built_in = [declared for kind in BUILT_IN.values() for declared in kind.metrics]
-    catalog = panels.by_section(p for p in panels.run_panels(built_in, _ATTRIBUTIONS) if p.in_wandb)
-    sections = {name: [*own.get(name, ()), *_charts(catalog.get(name, []), presets)] for name in {**catalog, **own}}
-    return {name: shown for name, shown in sections.items() if shown}
+
+def open_on_a_sweep(path: str, comparison: Comparison, has_a_summary_run: bool) -> None:
+    """Put the sweep's effects at the top of the view."""
+    if importlib.util.find_spec("wandb_workspaces") and comparison.metric is not None:
+        options = comparison.runs[0].info.get("config", {}).get("diagnostics", {})
+        public = options.get("public_presets", False)
+        saving = patience.begin(lambda: _save(path, str(comparison.metric), public, comparison, has_a_summary_run))
+        _wait(saving)
+        _tell_the_link(saving)
 
 
-def _charts(wanted: list[panels.Panel], presets: dict[str, str]) -> list[Any]:
-    """Online runs have these as custom charts, and runs that were offline have them as pictures."""
-    import wandb_workspaces.reports.v2 as reports
+def _tell_the_link(saving: Future[str]) -> None:
+    if saving.done() and saving.exception() is None:
+        say(f"the W&B workspace is at {saving.result()}")
 
-    from trackdiag.sinks.wandb.media import chart_key
 
-    keys = Keys(Notices())
-    custom = [
-        reports.CustomChart(
-            query={"summaryTable": {"tableKey": f"Custom Chart Tables/{chart_key(keys, 'views', panel.key)}_table"}},
-            chart_name=presets[panel.kind],
-            chart_fields={column: column for column in specs.columns(panel.kind)},
-            chart_strings=dict(panel.texts),
-        )
-        for panel in wanted
-        if panel.kind in presets
+def _wait(saving: Future[str]) -> None:
+    try:
+        patience.result_of(saving, SAVE_SECONDS)
+    except Exception as error:
+        say(f"the W&B workspace was not saved ({error}). wandb.workspace=false turns it off")
+
+
+def _save(
+    path: str, metric: str, public: bool, comparison: Comparison | None = None, has_a_summary_run: bool = False
+) -> str:
+    from wandb_workspaces import workspaces
+    from wandb_workspaces.workspaces.errors import ViewSpecConflictError
+
+    from trackdiag.sinks.wandb import workspace_sections
+
+    view = _our_view(*path.split("/"))
+    presets = _registered(view.entity, workspace_sections.kinds(), public)
+    effects = [section for section in view.sections if section.name == workspace_sections.EFFECTS]
+    sections = [
+        workspaces.Section(name=name, panels=own, is_open=name in workspace_sections.OPEN)
+        for name, own in workspace_sections.of_runs(presets).items()
     ]
-    pictures = [chart_key(keys, "pictures", panel.key) for panel in wanted]
-    return [*custom, reports.MediaBrowser(title="Pictures from offline runs", media_keys=pictures)] if wanted else []
+    if comparison is not None or not effects:
+        own = workspace_sections.of_a_sweep(presets, metric, comparison, has_a_summary_run)
+        effects = [workspaces.Section(name=workspace_sections.EFFECTS, panels=own, is_open=comparison is not None)]
+    view.sections = [*sections, *effects] if comparison is None else [*effects, *sections]
+    with contextlib.suppress(ViewSpecConflictError):  # another job has just saved it
+        view.save()
+    return view.url
 
 
-def _plots_of_logged_keys(metric: str) -> dict[str, list[Any]]:
-    import wandb_workspaces.reports.v2 as reports
+def _our_view(entity: str, project: str) -> Any:
+    """The one that is there, with the filters and colours that people gave it, or else a new one."""
+    from wandb_workspaces import workspaces
 
-    def lines(key: str, log: bool = False, x: str = STEP) -> Any:
-        """One key, or all the keys of a section if it ends in a slash."""
-        keys = {"metric_regex": f"^{key}"} if key.endswith("/") else {"y": [key]}
-        return reports.LinePlot(title=key.rstrip("/") + ("" if x == STEP else f", against {x}"), x=x, log_y=log, **keys)
+    columns = workspaces.RunsetSettings(pinned_columns=["run:displayName", *_HEALTH])
+    new = workspaces.Workspace(entity, project, "trackdiag", [], workspaces.WorkspaceSettings(x_axis=STEP), columns)
+    new._internal_name = f"nw-{VIEW}-v"  # `Workspace.save` would make up a name, and so a second view
+    try:
+        return workspaces.Workspace.from_url(new.url)
+    except ValueError as error:
+        if "not found" not in str(error):
+            raise
+        return new
 
-    def table(name: str) -> Any:
-        return reports.WeavePanelSummaryTable(table_name=f"tables/{name}")
 
-    axes: list[Any] = [*(reports.Config(name) for name in SWEPT), reports.SummaryMetric(metric)]
-    return {
-        "Overview": [*map(lines, ("train/", "val/", "episode/", "global/lr")), table("findings"), table("layers")],
-        "Gradients": [
-            lines("global/grad_norm", True),
-            lines("global/clip_factor"),
-            lines("part_grad_norm/", True),
-            lines("part_grad_norm/", True, CLOCK),
-        ],
-        "Parameters": [lines("param_std/", True), lines("update_ratio/", True)],
-        "Activations": [lines("act_std/", True)],
-        "Plasticity": [lines("global/param_norm"), lines("feature_rank/")],
-        "Optimizer": [lines("group_lr/", True), lines("group_grad_norm/", True)],
-        "Attribution": [table("saliency")],
-        "Policy": [lines(f"policy/{name}") for name in _POLICY],
-        panels.SWEEP_SECTION: [
-            reports.ParallelCoordinatesPlot(columns=[reports.ParallelCoordinatesPlotColumn(metric=a) for a in axes]),
-            reports.ParameterImportancePlot(with_respect_to=metric),
-            table("settings"),
-        ],
-    }
+def _registered(entity: str, kinds: list[str], public: bool) -> dict[str, str]:
+    from trackdiag.sinks.wandb.presets import register
+
+    presets = {}
+    try:
+        for kind in kinds:
+            presets[kind] = register(entity, kind, public)
+    except Exception as error:
+        say(f"the chart presets could not be registered ({error}), so the workspace shows pictures in their place")
+    return presets

@@ -94,6 +94,7 @@ class Wandb:
     group: str | None
     name: str | None
     tags: list[str]
+    workspace: bool
 
 
 @dataclass

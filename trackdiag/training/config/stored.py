@@ -26,7 +26,7 @@ _MAY_CHANGE = (
     "clip_grad_norm",
     "optimizer.lr",
 )
-_MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode")
+_MAY_CHANGE_BELOW = ("schedule.", "diagnostics.", "checkpoint.", "wandb.mode", "wandb.workspace")
 
 
 def stored_config(folder: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from trackdiag.core.notices import InputError, say
-from trackdiag.core.records import Finding
+from trackdiag.core.records import Finding, loss_key
 from trackdiag.diagnosis.remedies import overrides_for
 from trackdiag.diagnosis.rules.catalog import BUILT_IN
 from trackdiag.store import checkpoints
@@ -22,6 +22,7 @@ from trackdiag.training.cure.trials import run_trial
 
 _SAMPLES_TO_CONFIRM = 3  # for which most rules wait, so that a fault begins that long before its finding
 _LEAST_GAIN = 0.01  # of the control's score
+_LEAST_FALL = 0.1  # of the first loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,14 @@ def _judged(trial: Run, control: Run, rules: set[str]) -> tuple[bool, str]:
         gain = score - baseline if control.info["higher_is_better"] else baseline - score
         if not gain > max(min(noise, abs(baseline) / 2), _LEAST_GAIN * abs(baseline)):
             return False, "the finding is gone, but the score is no better"
+    elif not metric.startswith("episode/") and not _has_learned(trial):  # a policy's loss says little
+        return False, "it no longer diverges, but its loss has not fallen"
     return True, "cured"
+
+
+def _has_learned(run: Run) -> bool:
+    key = loss_key(run.logged)
+    return key is None or (run.final(key) or 0) < (1 - _LEAST_FALL) * run.logged[key].values[0]
 
 
 def _can_resume(overrides: Sequence[str]) -> bool:

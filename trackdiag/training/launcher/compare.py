@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from trackdiag.core.notices import InputError, Notices, printable
 from trackdiag.sinks.keys import Keys
+from trackdiag.sinks.wandb import workspace
 from trackdiag.sinks.wandb.runs import close_run, open_run
 
 
@@ -24,13 +25,14 @@ class Compare(Callback):
         summary_run: Whether to log the comparison to W&B too, as one more run in the sweep's group.
     """
 
-    begun: ClassVar[list[tuple[Compare, Path, str]]] = []
+    begun: ClassVar[list[tuple[Compare, Path, str, bool]]] = []
 
     def __init__(self, summary_run: bool = False) -> None:
         self.summary_run = summary_run
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        self.begun.append((self, Path(config.hydra.sweep.dir).absolute(), config.wandb.mode.value))
+        folder = Path(config.hydra.sweep.dir).absolute()
+        self.begun.append((self, folder, config.wandb.mode.value, config.wandb.get("workspace", False)))
 
     @classmethod
     @contextlib.contextmanager
@@ -43,10 +45,10 @@ class Compare(Callback):
             raise
         finally:
             while cls.begun:
-                callback, folder, mode = cls.begun.pop()
-                callback._compare(folder, mode)
+                callback, folder, mode, wants_a_view = cls.begun.pop()
+                callback._compare(folder, mode, wants_a_view)
 
-    def _compare(self, folder: Path, mode: str) -> None:
+    def _compare(self, folder: Path, mode: str, wants_a_view: bool) -> None:
         from trackdiag.analysis.comparison import Comparison
         from trackdiag.store.runs import find_runs
         from trackdiag.views.page import write_page
@@ -61,6 +63,10 @@ class Compare(Callback):
         identity = next((run.info["wandb"] for run in runs if "wandb" in run.info), None)
         if self.summary_run and identity is not None:
             _log_summary(comparison, folder, identity, mode)
+        # Only a job that was online has left its project, so this asks nothing of a W&B that was not reached.
+        project = next((run.info["wandb_project"] for run in runs if "wandb_project" in run.info), None)
+        if wants_a_view and project and mode in ("auto", "online"):
+            workspace.open_on_a_sweep(project, comparison, self.summary_run)
         print_comparison(comparison)
         print(f"comparison page: {printable(page)}")
 
@@ -75,7 +81,9 @@ def _log_summary(comparison: Any, folder: Path, identity: dict[str, Any], mode: 
         if not run.disabled:
             tables = {"tables/settings": comparison.rows(), "tables/runs": comparison.run_rows()}
             tables |= {"tables/effects": effects} if (effects := comparison.effect_rows()) else {}
-            charts = media.media_of(sweep_charts(comparison), Keys(Notices()), run, pictures=True)
+            drawn, options = sweep_charts(comparison), comparison.runs[0].info.get("config", {}).get("diagnostics", {})
+            public, notices = options.get("public_presets", False), Notices()
+            charts = media.media_of(drawn, Keys(notices), run, {chart.key for chart in drawn}, public, notices)
             run.log({**{key: media.table_of(rows) for key, rows in tables.items()}, **charts})
             run.summary["verdict"] = comparison.verdict()
             run.summary["effects"] = "\n\n".join(comparison.summary()[:-1])

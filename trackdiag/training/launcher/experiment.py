@@ -57,7 +57,8 @@ def experiment(cfg: Any) -> Iterator[Any]:
             yield run
         return
     values, known = resolving.shareable(cfg), resolving.secrets_of(cfg)
-    if OmegaConf.get_type(cfg) is not schema.Config:  # which `launch` has read with its quotes in sight
+    is_the_example = OmegaConf.get_type(cfg) is schema.Config
+    if not is_the_example:  # `launch` has read the example's config with its quotes in sight
         _unset_none(values)
     folder = run_folder(values)
     with contextlib.ExitStack() as stack:
@@ -65,7 +66,7 @@ def experiment(cfg: Any) -> Iterator[Any]:
         earlier = run_file.read(folder)
         if earlier and not values.get("resume"):
             raise run_file.already_used(folder)
-        identity = earlier.get("wandb") or _identity(values, folder)
+        identity = earlier.get("wandb") or _identity(values, folder, is_the_example)
         # Opening the run takes seconds. Writing run.json first lets a job that is killed meanwhile be resumed.
         choices = earlier.get("choices", multirun.choices())
         # `unsent` counts the processes, this one included, that may not have sent all their rows to W&B.
@@ -84,6 +85,8 @@ def experiment(cfg: Any) -> Iterator[Any]:
         try:
             if not run.disabled and run.id != identity["id"]:  # a sweep agent chooses it
                 run_file.update(folder, wandb={**identity, "id": run.id})
+            if not (run.disabled or run.offline):
+                run_file.update(folder, wandb_project=f"{run.entity}/{run.project}")
             with recording_to(folder):
                 yield run
         except BaseException as error:
@@ -120,7 +123,7 @@ def _options(values: dict[str, Any]) -> dict[str, Any]:
     return values["wandb"] if isinstance(values.get("wandb"), dict) else {}
 
 
-def _identity(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _identity(values: dict[str, Any], folder: Path, is_the_example: bool) -> dict[str, Any]:
     group, name = multirun.group_and_name(folder)
     # A sweep ignores WANDB_RUN_ID, which would merge all its jobs into one run.
     identity = {
@@ -128,6 +131,8 @@ def _identity(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         "group": group,
         "name": name,
     }
+    if name is None and "WANDB_NAME" not in os.environ and is_the_example:
+        identity["name"] = multirun.name_of_a_single_run()
     if "WANDB_PROJECT" not in os.environ:
         identity["project"] = "trackdiag"
     options = _options(values)

@@ -58,7 +58,7 @@ def launch(job: Callable[[DictConfig], Any], arguments: Sequence[str] | None = N
         arguments = start.overrides
         if ranks.rank():  # only rank 0 has an output folder
             arguments = [*arguments, "hydra.run.dir=.", "hydra.output_subdir=null"]
-        sweep = Sweep(start.resumes_a_sweep)
+        sweep = Sweep(start.resumes_a_sweep, start.converts)
         if str(start.cwd) != os.getcwd():
             sys.path.append(str(start.cwd))
         with (

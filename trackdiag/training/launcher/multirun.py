@@ -1,4 +1,4 @@
-"""Tells whether a job is part of a Hydra `--multirun`, and gives its W&B group and name there."""
+"""Tells whether a job is part of a Hydra `--multirun`, and gives its W&B group and name."""
 
 from __future__ import annotations
 
@@ -9,11 +9,28 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from trackdiag.core.names import escaped, shortened
+
 SWEEP_FILE = "multirun.yaml"
+_LONGEST_NAME = 128
 
 
 def is_multirun() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def is_first_job() -> bool:
+    """True for a single run too."""
+    return not is_multirun() or not HydraConfig.get().job.num
+
+
+def name_of_a_single_run() -> str | None:
+    """Its task and the overrides that bear on training, as in `digits norm.placement=post`."""
+    if is_multirun() or "task" not in (chosen := choices()):
+        return None
+    own = (text.lstrip("+") for text in HydraConfig.get().overrides.task)
+    kept = (text for text in own if not text.startswith(("task=", "resume=", "wandb.")))
+    return shortened(escaped(" ".join([chosen["task"], *kept])), _LONGEST_NAME)
 
 
 def choices() -> dict[str, str]:

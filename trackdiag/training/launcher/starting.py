@@ -27,6 +27,7 @@ class Start:
     flags: list[str]
     config_name: str = "config"
     resumes_a_sweep: bool = False
+    converts: bool = True  # False for a sweep whose first jobs ran before there was any conversion
     cwd: Path = field(default_factory=Path.cwd)
 
 
@@ -88,8 +89,6 @@ def _resumed_sweep(folder: Path, arguments: list[str], flags: list[str]) -> Star
         if not text.startswith(("hydra.sweep.dir=", "hydra.mode=", "resume="))
         and not (text in launcher or (is_replaced and _LAUNCHER.match(text)))
     ]
-    if "convert" not in config.get("norm", {}):  # its first jobs ran before there was any conversion
-        kept.append("norm.convert=[]")
     sources = {source["provider"]: source["path"] for source in hydra["runtime"]["config_sources"]}
     if not flags or set(flags) <= {"-m", "--multirun"}:
         paths = {"--config-dir": sources.get("command-line"), "--config-path": sources.get("main")}
@@ -100,6 +99,7 @@ def _resumed_sweep(folder: Path, arguments: list[str], flags: list[str]) -> Star
         [*flags, "--multirun"],
         hydra["job"]["config_name"],
         resumes_a_sweep=True,
+        converts="convert" in config.get("norm", {}),
         cwd=cwd if cwd.is_dir() else Path.cwd(),
     )
 

@@ -31,11 +31,13 @@ class Sweep:
 
     Attributes:
         resumes: Whether the sweep's folder holds an earlier start of it.
+        converts: Whether `norm.*` may reach a model through `convert_norms`.
         stop_file: For a sweep on this machine, the file whose presence stops its jobs.
         direction: For an Optuna study, "minimize" or "maximize".
     """
 
     resumes: bool
+    converts: bool
     launcher: int = 0
     stop_file: Path | None = None
     direction: str | None = None
@@ -66,6 +68,8 @@ class Sweep:
         """Run one job, or what is left of it, in whichever process the launcher chose."""
         folder = Path(HydraConfig.get().runtime.output_dir)
         with workers.running_a_job(self.stop_file, self.launcher) if self.stop_file else contextlib.nullcontext():
+            if not self.converts and "norm" in cfg:
+                cfg.norm.convert = []
             if self.resumes and (earlier := run_file.read(folder)):
                 _check_same_job(folder, cfg)
                 if _is_done(folder, earlier):

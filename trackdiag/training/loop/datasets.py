@@ -28,18 +28,20 @@ class Data:
 
     Attributes:
         columns: The names of the input's columns, if it was a DataFrame.
+        is_from_arrays: Whether numpy or pandas held it.
     """
 
     train: Any
     val: Any
     columns: list[str] | None = None
+    is_from_arrays: bool = False
 
 
 def read(data: Any, model: nn.Module) -> Data:
     sets: Any
     if isinstance(data, Mapping) and "train" in data:
         sets = data["train"], data.get("val", data.get("validation"))
-    elif isinstance(data, tuple) and len(data) == 2 and not _is_a_pair(data):
+    elif isinstance(data, tuple) and len(data) == 2 and (not _is_a_pair(data) or _are_two_tables(*data)):
         sets = data
     else:
         sets = data, None
@@ -55,11 +57,20 @@ def read(data: Any, model: nn.Module) -> Data:
         raise InputError(f"{_FORMS}, not NoneType")
     if is_indexed(train) and not len(train):
         raise InputError("task.data built an empty training set")
-    return Data(train, val, columns and [str(name) for name in columns])
+    is_from_arrays = _is_a_pair(sets[0]) and not all(isinstance(part, Tensor) for part in sets[0])
+    return Data(train, val, columns and [str(name) for name in columns], is_from_arrays)
 
 
 def is_indexed(data: Any) -> bool:
     return isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+
+
+def all_targets(data: Any) -> Tensor | None:
+    """None unless they are in memory as one tensor."""
+    if isinstance(data, TensorDataset):
+        return data.tensors[-1]
+    own: Any = data.datasets if isinstance(data, StackDataset) else ()
+    return next((own[key] for key in TARGET_KEYS if key in own and isinstance(own[key], Tensor)), None)
 
 
 def take(data: Any, indices: list[int]) -> Any:
@@ -83,6 +94,11 @@ def _parts(data: Any) -> Iterable[Any]:
 
 def _is_a_pair(data: Any) -> bool:
     return isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(part, _ARRAYS) for part in data)
+
+
+def _are_two_tables(first: Any, second: Any) -> bool:
+    """Each with its own target, as opposed to the inputs and the targets."""
+    return all(isinstance(part, pd.DataFrame) and set(TARGET_KEYS) & set(part.columns) for part in (first, second))
 
 
 def _split_off_the_target(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:

@@ -15,6 +15,7 @@ from torch import nn
 from trackdiag.core.notices import InputError, say
 from trackdiag.monitoring.monitor import Monitor
 from trackdiag.sinks.tensorboard import TensorBoardSink
+from trackdiag.sinks.wandb import workspace
 from trackdiag.store import checkpoints, run_file
 from trackdiag.store.history import load
 from trackdiag.store.runs import find_runs
@@ -150,7 +151,7 @@ class Job:
         if self._resumption is not None:
             if self._resumption.reload_if_changed():
                 self._restore()
-            self._resumption.rewind(monitor, run)
+            self._resumption.rewind(monitor, run, self.watch_options)
             self._resumption = None
         if self._no_effect and self._folder is not None and not ranks.rank():
             earlier = run_file.read(self._folder).get("no_effect", {})
@@ -158,7 +159,12 @@ class Job:
         saver = Saver(self._state, self._stored_config, monitor, run)
         quiet = ranks.rank() > 0 or multirun.is_multirun()
         latest: dict[str, Any] = dict(self.metrics)
-        with signals.stop_requests() as requests, console.progress(self.step, cfg.steps, quiet) as show:
+        wants_a_view = cfg.wandb.workspace and not ranks.rank() and multirun.is_first_job()
+        with (
+            signals.stop_requests() as requests,
+            workspace.saved_meanwhile(run if wants_a_view else None, self.task.metric, cfg.diagnostics.public_presets),
+            console.progress(self.step, cfg.steps, quiet) as show,
+        ):
             while self.step < cfg.steps:
                 self.step += 1
                 values = self._train_step()

@@ -28,11 +28,16 @@ class Result(NamedTuple):
 
 
 class Objective:
-    """For torch's own losses, it fits the output and the target to each other. Any other gets them as they are."""
+    """For torch's own losses, it fits the output and the target to each other. Any other gets them as they are.
+
+    Attributes:
+        is_binary: Whether every target is 0 or 1. If nobody sets it, the first batch does.
+    """
 
     def __init__(self, loss: Callable[[Any, Any], Tensor] | None) -> None:
         self.loss = self._used = nn.CrossEntropyLoss() if loss is None else loss
-        self._told = False
+        self.is_binary: bool | None = None
+        self._told = self._is_guessed = self._has_seen_rows = False
 
     def __call__(self, model: nn.Module, batch: Any) -> Result:
         if isinstance(batch, Mapping):
@@ -57,14 +62,26 @@ class Objective:
             outputs, targets = self._fitted(_prediction(outputs), targets)
         is_binary = self._used is not self.loss and _kind_of(self._used) == "bcewithlogits"
         right = ((outputs > 0) == targets).flatten() if is_binary else _right(outputs, targets)
-        return Result(self._used(outputs, targets), len(targets), right)
+        try:
+            return Result(self._used(outputs, targets), len(targets), right)
+        except IndexError as error:
+            if _kind_of(self._used) not in _TAKE_CLASSES:
+                raise
+            count = outputs.shape[1]
+            raise InputError(f"{error} The model has {count} outputs, so number the classes 0 to {count - 1}") from None
 
     def _fitted(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         has_one_output = outputs.shape[1:] in ((), (1,)) and outputs.numel() == targets.numel()
         if has_one_output and _kind_of(self._used) == "crossentropy":  # which would be zero whatever the model did
-            is_binary = bool(((targets == 0) | (targets == 1)).all())
-            self._used = nn.BCEWithLogitsLoss() if is_binary else nn.MSELoss()
+            if self.is_binary is None:
+                self.is_binary, self._is_guessed = are_binary(targets), True
+            self._used = nn.BCEWithLogitsLoss() if self.is_binary else nn.MSELoss()
             self._tell(f"the model has one output, so the loss is {type(self._used).__name__}. task.loss sets another")
+        if self._is_guessed and self.is_binary and not are_binary(targets):
+            raise InputError(
+                "the first targets were all 0 or 1, and later ones are not. To regress, set "
+                "task.loss._target_=torch.nn.MSELoss"
+            )
         if _kind_of(self._used) in _ELEMENTWISE:
             if (*targets.shape, 1) == outputs.shape or (*outputs.shape, 1) == targets.shape:
                 targets = targets.reshape(outputs.shape)  # they would broadcast to every pair of examples
@@ -72,7 +89,13 @@ class Objective:
         if outputs.ndim == 2 and targets.shape == (len(outputs), 1):
             targets = targets[:, 0]
         if targets.ndim != outputs.ndim - 1:
-            return outputs, targets  # each class's probability
+            if not self._has_seen_rows and ((targets < 0) | (targets > 1)).any():
+                self._tell(
+                    "warning: task.loss takes each row of the targets as probabilities, and they are not. To regress, "
+                    "set task.loss._target_=torch.nn.MSELoss"
+                )
+            self._has_seen_rows = True
+            return outputs, targets
         if targets.is_floating_point() and (targets != targets.round()).any():
             raise InputError(
                 "the targets are not class numbers, and task.loss is for classes. To regress, give the model one "
@@ -84,6 +107,10 @@ class Objective:
         if not self._told:
             self._told = True
             say(message)
+
+
+def are_binary(targets: Tensor) -> bool:
+    return bool(((targets == 0) | (targets == 1)).all())
 
 
 def _kind_of(loss: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ class Resumption:
         self.checkpoint = self._read()
         return True
 
-    def rewind(self, monitor: Monitor, run: Any) -> None:
+    def rewind(self, monitor: Monitor, run: Any, options: Mapping[str, Any]) -> None:
         """Bring the record, the folder, W&B and the random state to where the checkpoint was."""
         checkpoint, step = self.checkpoint, 0
         if checkpoint is None:
@@ -71,6 +72,6 @@ class Resumption:
                 monitor.mark_checkpoint(monitor.dir / checkpoints.FOLDER / checkpoints.file_name(step))
             if run is not None:
                 with isolation.isolated():
-                    catch_up(run, monitor.dir)
+                    catch_up(run, monitor.dir, options)
         if checkpoint is not None:
             isolation.set_random_state(checkpoint["random"][ranks.rank()])

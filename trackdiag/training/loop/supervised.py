@@ -19,7 +19,7 @@ from trackdiag.torch_access import nested
 from trackdiag.training.loop import datasets
 from trackdiag.training.loop.datasets import is_indexed, take
 from trackdiag.training.loop.loaders import shield_workers
-from trackdiag.training.loop.objective import Objective
+from trackdiag.training.loop.objective import Objective, are_binary
 from trackdiag.training.loop.task import Task
 
 _EVALUATION_BATCH = 512
@@ -57,12 +57,15 @@ class Supervised(Task):
             raise InputError(f"task.model must build a torch.nn.Module, not {type(model).__name__}")
         if batch_size < 1:
             raise InputError(f"task.batch_size must be 1 or more, not {batch_size}")
-        if hasattr(model, "from_pretrained") and not any(module.training for module in model.modules()):
-            model.train()  # Hugging Face loads a model in eval mode
+        self._is_as_loaded = hasattr(model, "from_pretrained") and not any(part.training for part in model.modules())
         self.model, self._objective, self._batch_size = model, Objective(loss), batch_size
         self._loss = self._objective.loss
         sets = datasets.read(data, model)
         self._train, self._val, self._columns = sets.train, sets.val, sets.columns
+        if (targets := datasets.all_targets(self._train)) is not None:
+            self._objective.is_binary = are_binary(targets)
+        # A model of the user's own may want its float64 tensors as they are.
+        self._narrows = sets.is_from_arrays or all(type(m).__module__.startswith("torch.") for m in model.modules())
         for part in (self._train, self._val):
             shield_workers(part)
         self.supports_ranks = is_indexed(self._train)
@@ -84,6 +87,9 @@ class Supervised(Task):
 
     def loss(self, step: int) -> Tensor:
         batch = self._indexed_batch(step) if is_indexed(self._train) else self._streamed()
+        if self._is_as_loaded and isinstance(batch, Mapping):
+            self._is_as_loaded = False
+            self.model.train()  # Hugging Face loads a model in eval mode
         return self._objective(self.model, self._on_device(batch)).loss
 
     def _indexed_batch(self, step: int) -> Any:
@@ -116,7 +122,8 @@ class Supervised(Task):
             if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
                 return values
             tensor = torch.as_tensor(values)
-            return tensor.to(self.device, self._widest if tensor.dtype == torch.float64 else None)
+            narrows = self._narrows or isinstance(values, np.ndarray) or isinstance(batch, Mapping)
+            return tensor.to(self.device, self._widest if narrows and tensor.dtype == torch.float64 else None)
 
         return nested.replace(batch, moved, kind=Tensor | np.ndarray)
 
@@ -161,9 +168,15 @@ class Supervised(Task):
 
     def state_dict(self) -> dict[str, Any]:
         loss = {"loss": self._loss.state_dict()} if isinstance(self._loss, nn.Module) else {}
-        return {"metric": self.metric, "higher_is_better": self.higher_is_better, **loss}
+        return {
+            "metric": self.metric,
+            "higher_is_better": self.higher_is_better,
+            "binary": self._objective.is_binary,
+            **loss,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.metric, self.higher_is_better = state["metric"], state["higher_is_better"]
+        self._objective.is_binary = state.get("binary", self._objective.is_binary)
         if isinstance(self._loss, nn.Module) and "loss" in state:
             self._loss.load_state_dict(state["loss"])

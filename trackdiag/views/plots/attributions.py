@@ -10,6 +10,7 @@ import numpy as np
 from trackdiag.views import tables
 from trackdiag.views.plots import Plot
 from trackdiag.views.plots.heatmaps import against_transitions, heatmap
+from trackdiag.views.scored_inputs import pixels_of
 from trackdiag.views.sources import RunSource
 from trackdiag.views.specs import BASELINE, OWN
 
@@ -36,11 +37,8 @@ def bars(name: str, run: RunSource) -> Plot:
 def image(name: str, run: RunSource) -> Plot:
     """The last scores as a picture. There are no rows unless the input is an image."""
     step, scores = run.last_attribution(name)
-    if scores.shape is None or len(scores.shape) not in (2, 3):
+    if (pixels := pixels_of(scores)) is None:
         return Plot([])
-    pixels = scores.values.reshape(scores.shape)
-    if pixels.ndim == 3:  # summed over the channels, first or last
-        pixels = pixels.sum(2 if pixels.shape[2] < pixels.shape[0] else 0)
     starts = [np.arange(0, size, math.ceil(size / MOST_PIXELS)) for size in pixels.shape]
     pixels = np.add.reduceat(np.add.reduceat(pixels, starts[0], 0), starts[1], 1)
     rows = [

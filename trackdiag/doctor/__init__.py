@@ -1,0 +1,1 @@
+"""`trackdiag doctor`: checks a user's own set-up."""

@@ -1,0 +1,93 @@
+"""Sees the user's calls to a W&B run, for which the SDK has no hooks, by wrapping three of the run's methods."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from trackdiag.core.notices import Notices
+
+OnLog = Callable[[Any, int | None, bool | None], None]  # gets the data, the step and the commit of a `log`
+# Every way to call each method, `wandb.log` and `with run:` among them, passes through its private twin.
+_FIRST_PARAMETERS = {"log": ["data", "step", "commit"], "finish": [], "define_metric": ["name"]}
+_notices = Notices()  # the process's, since every run of it would say the same
+
+
+def intercept(
+    run: Any,
+    before_log: OnLog,
+    after_log: OnLog,
+    before_finish: Callable[[], None],
+    on_definition: Callable[[Any], None],
+) -> Callable[[], None]:
+    """Make a call before and after each `log` to `run`, at each `define_metric`, and before its end.
+
+    Returns a call that undoes this.
+    """
+
+    def log(own: Any, data: Any, step: int | None = None, commit: bool | None = None, *args: Any, **more: Any) -> Any:
+        before_log(data, step, commit)
+        result = own(data, step, commit, *args, **more)
+        after_log(data, step, commit)
+        return result
+
+    is_finishing = threading.local()
+
+    def finish(own: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not vars(is_finishing):  # one public method may call another
+                is_finishing.now = True
+                before_finish()
+        finally:
+            result = own(*args, **kwargs)
+        return result
+
+    def define_metric(own: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
+        on_definition(name)
+        return own(name, *args, **kwargs)
+
+    undo = contextlib.ExitStack()
+    public = [name for name in _FIRST_PARAMETERS if not _has_a_private_twin(run, name)]
+    for name, wrapper in (("log", log), ("finish", finish), ("define_metric", define_metric)):
+        _wrap(run, name if name in public else f"_{name}", wrapper, undo)
+    if "finish" in public:
+        _wrap_the_end_of_with(run, finish, undo)
+    if public:
+        import wandb
+
+        _notices.once(
+            "SDK",
+            f"wandb {wandb.__version__} works differently inside than the versions that trackdiag was tested with, so "
+            f"trackdiag follows its public methods ({', '.join(public)}). It misses calls through a reference that was saved "
+            "before `watch`, as in `log = run.log`. If samples are missing in W&B, install wandb 0.32",
+        )
+    return undo.close
+
+
+def _has_a_private_twin(run: Any, name: str) -> bool:
+    twin, first = getattr(run, f"_{name}", None), _FIRST_PARAMETERS[name]
+    return callable(twin) and list(inspect.signature(twin).parameters)[: len(first)] == first
+
+
+def _wrap(run: Any, name: str, wrapper: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    import wandb
+
+    own = getattr(run, name)
+    wrapped = functools.partial(wrapper, own)
+    setattr(run, name, wrapped)
+    undo.callback(vars(run).pop, name, None)
+    # `wandb.init` binds `wandb.log` to the method as it then was (`_set_global_run`, in wandb/sdk/wandb_init.py).
+    if vars(wandb).get(name) == own:
+        setattr(wandb, name, wrapped)
+        undo.callback(lambda: vars(wandb).get(name) is wrapped and setattr(wandb, name, own))
+
+
+def _wrap_the_end_of_with(run: Any, finish: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    """`with` has looked up `__exit__` long before, so this can only wrap what that calls: any private finish."""
+    for name in [name for name in inspect.unwrap(type(run).__exit__).__code__.co_names if "finish" in name]:
+        if name.startswith("_") and callable(getattr(run, name, None)):
+            _wrap(run, name, finish, undo)
