@@ -20,8 +20,8 @@ def main(run, sweep):
         "run": (Path(run, "report.html"), ["Measurements"], ["token_similarity", "sample_similarity"], 1320),
         "sweep": (
             Path(sweep, "comparison.html"),
-            ["Settings, best first", "Curves and profiles"],
-            ["accuracy", "grad_rms_first"],
+            ["Curves and profiles"],
+            ["effects", "accuracy"],
             1460,
         ),
     }

@@ -67,12 +67,17 @@ def test_detail_all_shows_what_auto_sends_and_summary_sends_what_it_shows(tmp_pa
 
 @pytest.mark.parametrize("is_late", [False, True])
 def test_beside_a_trainers_star_each_key_is_defined_by_name(run, is_late):
-    if is_late:
-        step(encoder(3))
-    wandb.define_metric("*", step_metric="trainer/global_step")
-    step(encoder(3))
+    model = encoder(3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(model, dir="run", checks=False, commit=True) as monitor:
+        for late in (False, True):
+            if late == is_late:
+                wandb.define_metric("*", step_metric="trainer/global_step")
+            model(torch.randn(4, 5, 8)).pow(3).mean().backward()
+            optimizer.step()
+            monitor.flush()
     logged = finished(run)
-    assert logged.axes["param_mean/layers.1.norm1.bias"] == "trackdiag/step" and len(logged.shown) < 250
+    assert logged.axes["param_mean/layers.1.norm1.bias"] == "trackdiag/step" and len(logged.shown) < 150
 
 
 def test_a_key_of_the_users_in_a_hidden_section_stays_in_view(run):

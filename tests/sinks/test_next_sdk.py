@@ -14,13 +14,16 @@ PROGRAM = """
 import sys; sys.path.insert(0, "next")
 import wandb, trackdiag
 from tests.support import toy
+from trackdiag.sinks.wandb import media
+media.MOST_CHARTS = 0
 assert not hasattr(wandb.Run, "_log")
 for ending in ("wandb.finish", "with", "step="):
     with wandb.init(mode="offline", name=ending):
         model = toy.mlp()
-        trackdiag.watch(model, every=1, rules=False)
+        monitor = trackdiag.watch(model, every=1, rules=False)
         for i in range(3):
             toy.train(model, 1)
+            monitor.flush()
             wandb.log({"mine": i}, **({"step": 10 * i} if ending == "step=" else {}))
         if ending == "wandb.finish":
             wandb.finish()
@@ -35,7 +38,7 @@ def test_the_public_methods_are_followed_with_one_warning():
     source = Path("next/wandb/sdk/wandb_run.py")
     private = r"(?<=def )_(log|finish|define_metric)\b|(?<=self\.)_(log|finish|define_metric)\b"
     source.write_text(re.sub(private, r"\g<0>_now", source.read_text()))
-    done = forked("-c", PROGRAM)
+    done = forked("-c", PROGRAM, charts=True)  # which leaves wandb unimported
     assert done.stderr.count("follows its public methods (log, finish, define_metric)") == 1
     runs = {run.info.display_name: run for run in offline_runs(".")}
     assert len(runs) == 3

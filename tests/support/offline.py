@@ -68,7 +68,7 @@ class OfflineRun:
         for key in {key for row in self.rows for key in row if not key.startswith("_")} - set(own):
             matching = [metric for start, metric in globs.items() if key.startswith(start)]
             assert len(matching) < 2, f"W&B would pick a glob for {key} at random"
-            own |= {key: metric for metric in matching}
+            own |= {key: matching[0]} if matching else {}
         return own
 
     @property

@@ -70,7 +70,7 @@ _EVERY_WATCH = (
     Key("part_lr/<name>", "A network's learning rate.", only="for a network that steps less often than another"),
     Key(
         "block_grad_rms/<block>",
-        "The root mean square of all the gradients in a [block](dashboards.md#blocks-and-roles), such as `layers.29`.",
+        "The root mean square of all the gradients in a [block](wandb.md#blocks-and-roles), such as `layers.29`.",
     ),
     Key("block_update_ratio/<block>", "The norm of the step's change to a block, over the norm of what was stepped."),
     Key("block_act_std/<block>", "The standard deviation of a block's output."),

@@ -1,7 +1,7 @@
 """The charts as W&B's presets, which must keep several runs apart.
 
 A panel joins the tables of all the runs in view (`runSets`, in wandb/plot/custom_chart.py). So each table gets a `run`
-column. A single curve takes its colour from that, and any other chart is drawn once for each run, on shared scales.
+column. A single curve takes its colour from that, and any other chart is drawn once for each run, on one scale.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 from typing import Any
 
 from trackdiag.core.names import label, shortened
@@ -19,12 +20,16 @@ _FACETED = "_by_run"
 _COLOURED = ("curves", "profile", "linear_profile")
 _RANKED = ("bars", "dots", "log_dots", "intervals")
 _SPLIT = "\N{INVISIBLE SEPARATOR}"  # between the lines of a facet's heading
-_ROW_HEIGHT = 11
 
 
 def run_label(name: str | None, run_id: str) -> str:
-    """Two runs may share a name."""
-    return label(f"{shortened(name, 40)} ({run_id[-8:]})" if name and name != run_id else run_id)
+    """The name without the sections of its overrides, and a part of the id, since two runs may share a name.
+
+    >>> run_label("norm.kind=rms,seed=1", "6ae4b1b8")
+    'kind=rms,seed=1 (b1b8)'
+    """
+    short = shortened(re.sub(r"\b[a-z_.]+\.(?=\w+=)", "", name or ""), 52)
+    return label(f"{short} ({run_id[-4:]})" if name and name != run_id else run_id)
 
 
 def kind_of(key: str, kind: str) -> str:
@@ -51,15 +56,16 @@ def preset(kind: str) -> dict[str, Any]:
     whole = dict(specs.preset(plain))
     if plain == kind:
         return whole
-    view = {key: whole.pop(key) for key in ("layer", "resolve") if key in whole}
+    view: dict[str, Any] = {key: whole.pop(key) for key in ("layer", "resolve") if key in whole}
     has_rows = "heatmap" in plain or plain.startswith("fractions") or plain in _RANKED
     is_wide = "profile" in plain or plain in ("curves", "intervals")
     view["width"] = 520 if is_wide else 200 if plain == "image" else 300
-    view["height"] = {"step": _ROW_HEIGHT, **({"for": "position"} if plain == "bars" else {})} if has_rows else 200
+    view["height"] = 280 if has_rows else 200
     heading = {"labelExpr": f"split(datum.value, '{_SPLIT}')", "labelAnchor": "start", "labelPadding": 14}
     facet = {"field": "${field:run}", "type": "nominal", "title": None, "header": {**heading, "labelFontWeight": 600}}
-    # Runs may end at different steps, and rank their features in different orders.
-    own = {"y": "independent"} if plain in _RANKED else {"x": "independent"}
+    # Runs may end at different steps, have different layers, and rank their features in different orders.
+    channels = ["y", "yOffset"] if plain in _RANKED else ["x", *["y"] * has_rows]
+    own = dict.fromkeys(channels, "independent")
     resolve = {"scale": own | view.get("resolve", {}).get("scale", {})}
     return {**whole, "facet": facet, "columns": 1 if is_wide else 3, "spec": view, "resolve": resolve}
 

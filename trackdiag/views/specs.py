@@ -113,7 +113,7 @@ def _lines(log: bool, points: bool, named: bool = False) -> Any:
         **_q("x"), title=_text("x"), axis=alt.Axis(tickMinStep=1, format="~s", grid=False), scale=alt.Scale(nice=False)
     )
     if named:  # each position shows its label
-        axis = alt.Axis(labelAngle=-30, labelLimit=200, labelOverlap="greedy", grid=False)
+        axis = alt.Axis(labelAngle=-45, labelLimit=200, labelOverlap="greedy", grid=False)
         x = alt.X(**_n("label"), sort=alt.EncodingSortField(_n("x")["field"], op="min"), title=_text("x"), axis=axis)
     scale = alt.Scale(type="log") if log else alt.Scale(zero=False)
     y = alt.Y(

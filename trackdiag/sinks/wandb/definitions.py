@@ -12,12 +12,14 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from trackdiag.core.notices import say
 from trackdiag.core.records import TRANSITIONS
 from trackdiag.sinks.axes import CLOCK
 from trackdiag.sinks.keys import STEP, dashboard_key
 from trackdiag.sinks.wandb.private import may_have_definitions
 
 AXES = STEP, CLOCK, TRANSITIONS  # a key moves on to a later one once a row has it
+_SLOW = 2000  # definitions, which take W&B's service several seconds
 
 
 class Definitions:
@@ -33,6 +35,7 @@ class Definitions:
         self._theirs: set[str] = set()
         self._their_globs: set[str] = set()
         self._without_an_axis: set[str] = set()
+        self._hidden_by_name = 0
 
     def define(self, key: str, axis: int, hidden: bool) -> None:
         if axis <= self._axis_of.get(key, -1):
@@ -44,6 +47,12 @@ class Definitions:
                 self._under_a_glob.add(key)
             else:
                 self._run.define_metric(name, step_metric=AXES[axis], step_sync=False, hidden=hidden or None)
+                self._hidden_by_name += hidden
+                if hidden and self._hidden_by_name == _SLOW:
+                    say(
+                        "this W&B run has metric definitions of its own, so each of trackdiag's many keys needs "
+                        'one too, and W&B may take a minute to show them. watch(..., detail="summary") sends only 100'
+                    )
 
     def _is_covered(self, glob: str, axis: int) -> bool:
         """Whether `glob`, which this defines if it can, hides its keys and gives them that axis."""

@@ -62,8 +62,9 @@ def intercept(
         _notices.once(
             "SDK",
             f"wandb {wandb.__version__} works differently inside than the versions that trackdiag was tested with, so "
-            f"trackdiag follows its public methods ({', '.join(public)}). It misses calls through a reference that was saved "
-            "before `watch`, as in `log = run.log`. If samples are missing in W&B, install wandb 0.32",
+            f"trackdiag follows its public methods ({', '.join(public)}). It misses calls through a "
+            "reference that was saved before `watch`, as in `log = run.log`. If samples are missing in W&B, "
+            "install wandb 0.32",
         )
     return undo.close
 
@@ -83,7 +84,7 @@ def _wrap(run: Any, name: str, wrapper: Callable[..., Any], undo: contextlib.Exi
     # `wandb.init` binds `wandb.log` to the method as it then was (`_set_global_run`, in wandb/sdk/wandb_init.py).
     if vars(wandb).get(name) == own:
         setattr(wandb, name, wrapped)
-        undo.callback(lambda: vars(wandb).get(name) is wrapped and setattr(wandb, name, own))
+        undo.callback(lambda: setattr(wandb, name, own) if vars(wandb).get(name) is wrapped else None)
 
 
 def _wrap_the_end_of_with(run: Any, finish: Callable[..., Any], undo: contextlib.ExitStack) -> None:
