@@ -1,7 +1,7 @@
 # @package _global_
 # An MLP predicts one column of a table from the others: task=csv task.path=houses.csv task.target=price
 task:
-  _target_: trackdiag.tasks.table.Table
+  _target_: trackdiag.training.table.task.Table
   path: ???
   target: ???
   kind: auto # auto, classification, regression

@@ -193,8 +193,9 @@ def test_none_is_null_in_a_sweep():
 def test_a_quoted_none_stays_a_string_through_a_resume():
     assert trackdiag_train(*QUICK, "wandb.group='None'", "wandb.name=None") == 0
     assert trackdiag_train("resume=run", "steps=3") == 0
-    for section in (stored()["config"]["wandb"], stored()["wandb"]):
-        assert (section["group"], section["name"]) == ("None", None)
+    options, identity = stored()["config"]["wandb"], stored()["wandb"]
+    assert (options["group"], options["name"], identity["group"]) == ("None", None, "None")
+    assert identity["name"].startswith("custom ")
 
 
 @pytest.mark.parametrize("kind", [dict, OmegaConf.create])

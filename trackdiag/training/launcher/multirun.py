@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -28,9 +29,15 @@ def name_of_a_single_run() -> str | None:
     """Its task and the overrides that bear on training, as in `digits norm.placement=post`."""
     if is_multirun() or "task" not in (chosen := choices()):
         return None
-    own = (text.lstrip("+") for text in HydraConfig.get().overrides.task)
+    own = (text.lstrip("+") for text in _own_overrides())
     kept = (text for text in own if not text.startswith(("task=", "resume=", "wandb.")))
     return shortened(escaped(" ".join([chosen["task"], *kept])), _LONGEST_NAME)
+
+
+def _own_overrides() -> list[str]:
+    """As they were written. Resolving them would put a secret from the environment into the run's name."""
+    written: Any = OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False)
+    return written
 
 
 def choices() -> dict[str, str]:
@@ -47,7 +54,7 @@ def group_and_name(folder: Path) -> tuple[str | None, str | None]:
     """The sweep's group, and the job's overrides that differ between jobs. (None, None) outside a sweep."""
     if not is_multirun():
         return None, None
-    parser, own, swept = OverridesParser.create(), list(HydraConfig.get().overrides.task), swept_keys(folder)
+    parser, own, swept = OverridesParser.create(), _own_overrides(), swept_keys(folder)
     differing = [text for text in own if parser.parse_override(text).key_or_group in swept]
     return group_of(_sweep_above(folder)), ",".join(differing or own) or None
 

@@ -1,4 +1,4 @@
-"""`task=csv`: an MLP that predicts one column of a table from the others."""
+"""An MLP that predicts one column of a table from the others."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from torch import nn
 
 import trackdiag
 from trackdiag.core.notices import InputError, near, say
-from trackdiag.tasks.table_file import read_table, refuse_misread_numbers
-from trackdiag.training import Supervised
+from trackdiag.training.loop.supervised import Supervised
+from trackdiag.training.table.reading import read_table, refuse_misread_numbers
 
 KINDS = ("auto", "classification", "regression")
 LEAST_ROWS, MOST_CATEGORIES, MOST_WHOLE_CLASSES = 10, 100, 20

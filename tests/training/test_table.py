@@ -7,7 +7,7 @@ import torch
 
 from tests.support.toy import trackdiag_train
 from trackdiag import InputError, load
-from trackdiag.tasks.table import Table
+from trackdiag.training.table.task import Table
 
 
 def houses(rows=200):

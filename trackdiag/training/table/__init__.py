@@ -1,0 +1,1 @@
+"""`task=csv`: training on a table in a file."""
