@@ -17,7 +17,12 @@ KEEP = """([sections, charts]) => {
 
 def main(run, sweep):
     pages = {
-        "run": (Path(run, "report.html"), ["Measurements"], ["token_similarity", "sample_similarity"], 1320),
+        "run": (
+            Path(run, "report.html"),
+            ["Measurements"],
+            ["chart-token_similarity", "chart-sample_similarity"],
+            1320,
+        ),
         "sweep": (
             Path(sweep, "comparison.html"),
             ["Curves and profiles"],

@@ -1,4 +1,5 @@
 # The public names. lazy_loader reads this file at run time, and type checkers read it too.
+from .analysis.run_diff import diff as diff
 from .attribution.ablation import ablation as ablation
 from .attribution.actions import action_importance as action_importance
 from .attribution.actions import sensitivity as sensitivity

@@ -53,6 +53,17 @@ def _compare(options: argparse.Namespace) -> None:
         print_comparison(comparison)
 
 
+def _diff(options: argparse.Namespace) -> None:
+    found = trackdiag.diff(options.a, options.b)
+    if options.output:
+        try:
+            found.plot().save(Path(options.output).expanduser())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot write the chart to {options.output}: {error}") from None
+    fields = {name: getattr(found, name) for name in ("step", "where", "key", "config", "summary")}
+    print(json.dumps(without_nan(fields), indent=1) if options.json else printable(found))
+
+
 def _check(options: argparse.Namespace) -> int:
     from trackdiag.diagnosis.engine import diagnose
     from trackdiag.diagnosis.remedies import overrides_for
@@ -133,6 +144,13 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--json", action="store_true", help="print the comparison as a JSON object")
     compare.set_defaults(command=_compare)
 
+    diff = commands.add_parser("diff", help="say how two runs' configs differ, and where their training parts")
+    diff.add_argument("a", metavar="A", help="a watch dir or a run folder")
+    diff.add_argument("b", metavar="B", help="the run to compare with it")
+    diff.add_argument("--json", action="store_true", help="print the result as a JSON object")
+    diff.add_argument("-o", "--output", metavar="FILE", help="save the chart, as a .png, .svg or .pdf")
+    diff.set_defaults(command=_diff)
+
     check = commands.add_parser("check", help="print a run's findings; exit with 1 if any is a warning or an error")
     check.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
     check.add_argument("--json", action="store_true", help="print them as a JSON list")
@@ -156,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
 
     dashboard = commands.add_parser("dashboard", help="create or update trackdiag's saved view in a W&B project")
     dashboard.add_argument("project", metavar="ENTITY/PROJECT")
-    dashboard.add_argument("--metric", default="val/accuracy", help="to compare a sweep on (default: %(default)s)")
+    dashboard.add_argument("--metric", default="val/accuracy", help="for the sweep panels, until a sweep sets its own")
     dashboard.add_argument(
         "--public-presets", action="store_true", help="let a public project's readers see the charts"
     )

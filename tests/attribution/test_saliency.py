@@ -171,7 +171,8 @@ def test_it_leaves_no_trace_even_through_a_lambda_that_raises(fails):
     ("fn", "inputs", "options", "words"),
     [
         (lambda x: x, torch.ones(3, 2), {"names": ["a"]}, "1 names were given for 2 features"),
-        (lambda x: x, torch.ones(3, 2), {"names": ["a", "a"]}, "'a' is used twice"),
+        (lambda x: x, torch.ones(3, 2), {"per_example": True, "scaled": True}, "one example has no variance"),
+        (lambda x: x, torch.ones(3, 2), {"per_example": True, "names": [["a", "b"]]}, "1 lists of names .* 3 examples"),
         (lambda x: x, torch.ones(3, 2), {"method": "grad"}, "jacobian, fisher, summed"),
         (lambda x: x, torch.ones(3, 2), {"mask": torch.ones(4)}, "fits none"),
         (lambda x: x, torch.ones(3, 2), {"fixed": "state"}, "no input 'state'"),

@@ -1,5 +1,7 @@
 """Few keys in view, and all keys there."""
 
+import math
+
 import PIL.Image
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 from tests.support import toy
 from tests.support.offline import finished
-from trackdiag import Finding, InputError, load, probe, saliency, watch
+from trackdiag import Finding, InputError, Measurement, Metric, load, probe, saliency, watch
 from trackdiag.core.groups import places
 from trackdiag.sinks.wandb import limits, media
 from trackdiag.sinks.wandb.health import alert_title
@@ -173,3 +175,39 @@ def test_a_month_of_refreshes_stays_far_under_the_limit_on_files(monkeypatch):
     for now[0] in range(0, 30 * 86_400, 60):
         due += now * refreshes.is_due()
     assert due[:2] == [600, 1200] and len(due) < 40
+
+
+def test_a_block_with_a_gradient_that_is_all_nan_is_nan(run):
+    model = encoder(2)
+    model.layers[1].linear1.weight.register_hook(lambda grad: grad * math.nan)
+    step(model)
+    row = finished(run).rows[0]
+    assert [math.isnan(row[f"block_grad_rms/layers.{i}"]) for i in range(2)] == [False, True]
+
+
+def test_a_stage_of_one_block_is_a_block_too():
+    found = places(
+        ("layer1.0.conv1.weight", "layer1.1.conv1.weight", "layer2.0.conv1.weight", "layer2.0.down.0.weight")
+    )
+    assert list(found.values())[2:] == [("layer2.0", "conv1"), ("layer2.0", "down")]
+
+
+def test_a_users_metric_is_shown_however_late_it_comes(run):
+    class Late(Measurement):
+        metrics, calls = (Metric("late", "It has no value at first."),), 0
+
+        def on_step(self, param):
+            self.calls += param.name == "0.weight"
+            return {"late": 1.0} if self.calls > 1 else None
+
+    step(nn.Sequential(*(nn.Linear(8, 8) for _ in range(60))), steps=2, measure=[Late()])
+    assert sum(key.startswith("late/") for key in finished(run).shown) == 8
+
+
+def test_a_users_own_glob_still_gives_their_keys_an_axis(run):
+    step(encoder(3), commit=False)
+    run.log({"grad_norm/early": 1.0})
+    run.define_metric("grad_norm/*", step_metric="epoch")
+    run.log({"grad_norm/late": 1.0, "epoch": 1})
+    axes = {metric.name: metric.step_metric for metric in finished(run).definitions}
+    assert (axes["grad_norm/early"], axes["grad_norm/late"]) == ("epoch", "epoch")

@@ -7,6 +7,7 @@ import pytest
 from tests.support.forked import forked
 from tests.support.stand_in import ENTITY
 from tests.support.toy import CUSTOM, ROOT
+from trackdiag import load_checkpoint
 from trackdiag.cli import main
 
 
@@ -19,7 +20,10 @@ def test_a_sweep_and_the_dashboard_command_keep_one_view_and_leave_the_others(st
     theirs = {"id": "theirs", "name": "nw-k3j2h1g0f9e-v", "displayName": "trackdiag", "spec": "{}"}
     stand_in.views["theirs"] = dict(theirs)
     sweep = "-m", *CUSTOM, "steps=2", "optimizer.lr=0.1,0.001", "seed=0,1", "diagnostics.public_presets=true"
-    done = forked(ROOT / "train_example.py", *sweep, **stand_in.variables)
+    done = forked(ROOT / "train_example.py", *sweep, "hydra.sweep.dir=sweep", **stand_in.variables)
+    # The first job saves the view while it trains, and the third has the same seed.
+    assert load_checkpoint("sweep/0")["random"][0]["python"] == load_checkpoint("sweep/2")["random"][0]["python"]
+    assert done.stderr.count("the W&B workspace is at") == 2
     (ours,) = (view for view in stand_in.views.values() if view != theirs)
     effects, overview, *_ = sections_of(ours).values()
     assert (effects["name"], effects["isOpen"], overview["name"]) == ("Effects by factor", True, "Overview")

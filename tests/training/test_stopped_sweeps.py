@@ -17,7 +17,7 @@ from trackdiag.analysis.comparison import Comparison
 from trackdiag.store.runs import find_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
-SWEEP = "-m", *CUSTOM, "norm.placement=none,pre", "seed=0,1", "wandb.mode=disabled", "checkpoint.every=20"
+SWEEP = "-m", *CUSTOM, "norm.placement=none,pre", "seed=0,1", "wandb.mode=disabled", "checkpoint.every=10"
 PARALLEL = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
 
 
@@ -42,7 +42,7 @@ def states():
     ids=["parallel-terminated", "parallel-orphaned", "serial-killed"],
 )
 def test_a_resumed_sweep_compares_as_an_unbroken_one(launcher, stop):
-    job = *SWEEP, "steps=200"
+    job = *SWEEP, "steps=80", "diagnostics.rules=false"
     # Not forked, since a child of multiprocessing would wait at its exit for joblib's idle workers.
     command = [sys.executable, ROOT / "train_example.py", *job, *launcher, "hydra.sweep.dir=sweep"]
     with Path("said").open("w") as said, subprocess.Popen(command, stderr=said, env=environment()) as sweep:

@@ -114,3 +114,10 @@ def test_missing_values_are_filled_or_left_out_with_a_notice(capsys):
     said = capsys.readouterr().err
     assert "left out 3 of 200 rows" in said and "missing numbers in 'area (m²)'" in said
     assert x.isfinite().all() and (y.mean().item(), y.std(correction=0).item()) == pytest.approx((0, 1), abs=1e-5)
+
+
+def test_other_spaces_and_a_target_in_capitals_give_the_same_examples():
+    clean = CLEAN.replace("York", "New York")
+    assert_same(
+        examples(clean.replace("New York", "New\N{NO-BREAK SPACE}York", 9).replace("price", "PRICE")), examples(clean)
+    )

@@ -69,6 +69,8 @@ def ablation(
         raise InputError("ablation needs floating-point input; give integer categories as one-hot columns")
     columns = [(path, column) for path, tensor in scored.items() for column in range(tensor.shape[-1])]
     features = batch.feature_names(names, {path: tensor.shape[-1:] for path, tensor in scored.items()})
+    if len(set(features)) < len(features):  # groups and results name their columns by these
+        raise InputError(f"the feature name {next(n for n in features if features.count(n) > 1)!r} is used twice")
     if groups is not None and not (isinstance(groups, Mapping) and groups):
         raise InputError("groups must map one or more names to their columns, as in {'position': range(0, 3)}")
     chosen = (

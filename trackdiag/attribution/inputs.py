@@ -113,8 +113,6 @@ def _fitting(names: Iterable[Any], size: int, shapes: Mapping[nested.Path, tuple
     if len(listed) != size:
         found = ", ".join(f"{label(path)} has shape {shape}" for path, shape in shapes.items())
         raise InputError(f"{len(listed)} names were given for {size} features (for each example, {found})")
-    if len(set(listed)) < size:
-        raise InputError(f"the feature name {next(n for n in listed if listed.count(n) > 1)!r} is used twice")
     return listed
 
 

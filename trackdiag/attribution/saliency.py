@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from trackdiag.attribution.packing import padded
 from trackdiag.attribution.sums import Sums
 from trackdiag.core.notices import InputError, warn
 from trackdiag.core.records import FeatureScores
-from trackdiag.core.scores import BY_TOKEN
 from trackdiag.torch_access import nested
 from trackdiag.torch_access.isolation import isolated
 from trackdiag.torch_access.nested import Path
@@ -26,7 +25,13 @@ from trackdiag.torch_access.nested import Path
 METHODS = ("jacobian", "fisher", "summed")
 
 
+@overload
 def saliency(
+    fn: Callable[..., Any], inputs: Any, *, per_example: Literal[True], **more: Any
+) -> list[FeatureScores]: ...
+@overload
+def saliency(fn: Callable[..., Any], inputs: Any, **more: Any) -> FeatureScores: ...
+def saliency(  # type: ignore[misc]
     fn: Callable[..., Any],
     inputs: Any,
     *,
@@ -40,7 +45,8 @@ def saliency(
     projections: int = 64,
     chunk_size: int = 256,
     seed: int = 0,
-) -> FeatureScores:
+    per_example: bool = False,
+) -> FeatureScores | list[FeatureScores]:
     """Scores each input feature by how strongly the outputs respond to it.
 
     The function runs in eval mode. Gradients, buffers, training modes and the random state are left as they were.
@@ -63,9 +69,11 @@ def saliency(
             estimate is unbiased, and the result's `spread` is its standard error.
         chunk_size: The number of examples in each pass.
         seed: The seed of the projections.
+        per_example: Whether to score each example on its own, without its padding. `names` may then hold a list for
+            each example, such as its tokens.
 
     Returns:
-        One score for each feature.
+        `FeatureScores` with one score for each feature, or with `per_example`, a list of them.
 
     Example:
         >>> weights = torch.tensor([[3.0, -3.0], [0.1, 0.1]], dtype=torch.float64)
@@ -79,6 +87,10 @@ def saliency(
             raise InputError(f"{argument} must be a whole number of 1 or more, not {value!r}")
     batch = Batch(fn, inputs, fixed)
     job = _SaliencyPass(batch, method, padding_masks(batch, mask), action_mask, squashed, projections, seed)
+    if per_example:
+        if scaled:
+            raise InputError("scaled=True cannot go with per_example=True, since one example has no variance")
+        return [_of_one_example(job, row, own) for row, own in enumerate(_names_by_example(names, batch.size))]
     scores = _scores(job, names, scaled, chunk_size)
     if method == "summed" and job.outputs_sum_to_constant:
         warn(
@@ -95,29 +107,59 @@ def quiet_saliency(fn: Callable[..., Any], inputs: Any, method: str, names: Name
     return _scores(job, names, scaled=False, chunk_size=256)
 
 
+def _names_by_example(names: Any, examples: int) -> list[Names]:
+    if not (isinstance(names, list | tuple) and names and isinstance(names[0], list | tuple)):
+        return [names] * examples
+    if len(names) != examples:
+        raise InputError(f"{len(names)} lists of names were given for {examples} examples")
+    return list(names)
+
+
+def _of_one_example(job: _SaliencyPass, row: int, names: Names) -> FeatureScores:
+    """With a lone input, its padding is left out, and an image is kept to draw the scores on."""
+    job.only = row
+    scores = _scores(job, None, scaled=False, chunk_size=1)
+    path, *others = job.sums
+    sums = job.sums[path]
+    real = np.flatnonzero(sums.count.cpu().numpy()) if sums.tokens and not others else np.arange(len(scores.names))
+    if len(real) < len(scores.names):
+        fits_the_real_ones = isinstance(names, Sequence) and len(names) == len(real)
+        every = scores.names if fits_the_real_ones else job.batch.feature_names(names, {path: sums.shape})
+        kept = tuple(map(str, names or ())) if fits_the_real_ones else tuple(every[i] for i in real)
+        spread = None if scores.spread is None else scores.spread[real]
+        return replace(scores, names=kept, values=scores.values[real], shape=(len(real),), spread=spread)
+    scores = _named(job, names, scaled=False)
+    is_an_image = not (others or sums.tokens) and scores.shape == sums.shape and len(sums.shape) in (2, 3)
+    return replace(scores, image=sums.origin.cpu().numpy()) if is_an_image else scores
+
+
 def _scores(job: _SaliencyPass, names: Names, scaled: bool, chunk_size: int) -> FeatureScores:
     batch = job.batch
     with isolated(batch.fn), torch.enable_grad():
         try:
-            sums = job.run(chunk_size)
+            job.run(chunk_size)
         except (RuntimeError, IndexError) as error:
-            if batch.size <= chunk_size or isinstance(error, torch.OutOfMemoryError):
+            if batch.size <= chunk_size or job.only is not None or isinstance(error, torch.OutOfMemoryError):
                 raise
-            sums = job.run(batch.size)  # `fn` may hold a tensor that fits only the whole batch
+            job.run(batch.size)  # `fn` may hold a tensor that fits only the whole batch
+    return _named(job, names, scaled)
 
+
+def _named(job: _SaliencyPass, names: Names, scaled: bool) -> FeatureScores:
+    batch, sums = job.batch, job.sums
     pooled = _pooled_inputs(batch, names, sums)
     shapes = {path: s.shape[-1:] if path in pooled else s.shape for path, s in sums.items()}
     parts = [s.scores(path in pooled, scaled) for path, s in sums.items()]
     values, spread = (np.concatenate(column) for column in zip(*parts, strict=True))
     if not np.isfinite(values).all():
         raise InputError("the gradient of the output holds NaN or inf")
-    are_tokens = all(s.tokens for s in sums.values())
     return FeatureScores(
         tuple(batch.feature_names(names, shapes)),
         values,
         shape=next(iter(shapes.values())) if len(shapes) == 1 else None,
         spread=spread if job.projected else None,
-        measure=f"{job.method} saliency, {'times the variance' if scaled else 'raw'}{BY_TOKEN * are_tokens}",
+        measure=f"{job.method} saliency, {'times the variance' if scaled else 'raw'}",
+        is_of_tokens=all(s.tokens for s in sums.values()),
     )
 
 
@@ -132,6 +174,7 @@ class _SaliencyPass:
     squashed: bool
     projections: int
     seed: int
+    only: int | None = None  # the one example to score
     projected: bool = False
     outputs_sum_to_constant: bool = False
     sums: dict[Path, Sums] = field(default_factory=dict)
@@ -141,7 +184,7 @@ class _SaliencyPass:
     def run(self, chunk_size: int) -> dict[Path, Sums]:
         self.sums = {}
         generator = torch.Generator().manual_seed(self.seed)
-        for start in range(0, self.batch.size, chunk_size):
+        for start in range(0, self.batch.size, chunk_size) if self.only is None else (self.only,):
             self._add_chunk(slice(start, start + chunk_size), generator)
         return self.sums
 

@@ -19,7 +19,8 @@ class ComparedByValue:
     def __eq__(self, other: Any) -> bool:
         if type(other) is not type(self):
             return NotImplemented
-        return all(_same(value, vars(other)[name]) for name, value in vars(self).items())
+        ignored = {own.name for own in getattr(self, "__dataclass_fields__", {}).values() if not own.compare}
+        return all(_same(value, vars(other)[name]) for name, value in vars(self).items() if name not in ignored)
 
 
 def _same(a: Any, b: Any) -> bool:

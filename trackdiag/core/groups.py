@@ -54,7 +54,7 @@ def _numbered(name: str) -> Iterator[tuple[str, str, str]]:
 
 @functools.lru_cache(maxsize=16)
 def places(parameters: tuple[str, ...]) -> dict[str, tuple[str, str | None]]:
-    """Each parameter's block and role. A block is the outermost numbered module that resembles another in its list.
+    """Each parameter's block and role. A block is the outermost numbered module that resembles another.
 
     A layer that is in no block is its own block, and has no role.
 
@@ -65,7 +65,9 @@ def places(parameters: tuple[str, ...]) -> dict[str, tuple[str, str | None]]:
     for name in parameters:
         for container, item, inside in _numbered(name):
             holders[container, inside].add(item)
-    blocks = {item for items in holders.values() if len(items) > 1 for item in items}
+    repeated = {inside for (_, inside), items in holders.items() if len(items) > 1 and "." in inside}
+    # A list may hold just one block, as the last stage of a ResNet may.
+    blocks = set().union(*(items for (_, inside), items in holders.items() if len(items) > 1 or inside in repeated))
 
     def place(name: str) -> tuple[str, str | None]:
         for _, item, inside in _numbered(name):
@@ -112,7 +114,7 @@ def _squares(report: Report, signal: str) -> Mapping[str, tuple[float, float]]:
         return {}
     columns = (table.column(statistic).tolist() for statistic in ("count", "rms", "nonfinite"))
     return {
-        name: (count, math.nan if bad else rms * rms)
+        name: (count + bad, math.nan if bad else rms * rms)
         for name, count, rms, bad in zip(table.names, *columns, strict=True)
-        if count
+        if count or bad
     }

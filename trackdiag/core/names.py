@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import re
+from collections.abc import Iterable
 
 LONGEST = 256
 # Control characters, line separators, changes of writing direction, lone surrogates, and the two that XML forbids.
@@ -56,3 +58,20 @@ def label(name: str) -> str:
     """
     safe = shortened(escaped(name))
     return name if safe == name else f"{shortened(safe, LONGEST - 7)}-{fingerprint(name)}"
+
+
+def told_apart(names: Iterable[str]) -> list[str]:
+    """For a chart, which would merge the rows that share a name.
+
+    >>> told_apart(["the", "cat", "the"])
+    ['the', 'cat', 'the (2)']
+    """
+    seen: collections.Counter[str] = collections.Counter()
+    result: dict[str, None] = {}
+    for name in names:
+        own = name
+        while own in result:
+            seen[name] += 1
+            own = f"{name} ({seen[name] + 1})"
+        result[own] = None
+    return list(result)

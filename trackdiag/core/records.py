@@ -77,6 +77,11 @@ class Finding:
         message = f"{self.source}: {self.message}" if self.source else self.message
         return "\n  ".join(filter(None, (title, message, self.advice and f"Try: {self.advice}")))
 
+    def _repr_html_(self) -> str:
+        from trackdiag.views.notebook.display import of_a_finding
+
+        return of_a_finding(self)
+
 
 @dataclass(frozen=True)
 class Report:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from trackdiag.core.frozen import ComparedByValue, frozen_array
 from trackdiag.core.names import escaped, label
+from trackdiag.core.notices import InputError
 
 RELEVANCE_FLOOR = 1e-8
-BY_TOKEN = ", by token"  # ends the `measure` of scores of token ids, which is how a record keeps that
 
 
 @functools.lru_cache(maxsize=16)
@@ -25,6 +27,10 @@ def element_names(name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
     if not shape:
         return (name,)
     return tuple(f"{name}[{','.join(index)}]" for index in itertools.product(*(map(str, range(n)) for n in shape)))
+
+
+def _as_an_array(values: Any) -> np.ndarray:
+    return values.detach().cpu().double().numpy() if hasattr(values, "detach") else np.asarray(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +46,8 @@ class FeatureScores(ComparedByValue):
         spread: The standard error of each score, if it was estimated from repeats or projections.
         baseline: The scores of a model that has no information, from `with_baseline`.
         measure: What the scores measure, in words for a chart's title.
+        image: For the scores of one image, its pixels in the order of `values`, which `plot` draws under them.
+        is_of_tokens: Whether the features are the positions of token ids. A record keeps neither this nor `image`.
 
     Example:
         >>> scores = FeatureScores(("angle", "speed"), np.array([1.0, 3.0]))
@@ -53,20 +61,59 @@ class FeatureScores(ComparedByValue):
     spread: np.ndarray | None = None
     baseline: np.ndarray | None = None
     measure: str = "score"
+    image: np.ndarray | None = field(default=None, repr=False, compare=False, kw_only=True)
+    is_of_tokens: bool = field(default=False, repr=False, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names))
-        for name in ("values", "spread", "baseline"):
+        for name in ("values", "spread", "baseline", "image"):
             if getattr(self, name) is not None:
                 array = frozen_array(getattr(self, name), np.float64)
                 if len(array) != len(self.names):
                     raise ValueError(f"{len(self.names)} names, but {name} has {len(array)} entries")
                 object.__setattr__(self, name, array)
 
-    @property
-    def is_of_tokens(self) -> bool:
-        """Whether the features are the positions of a sequence of token ids."""
-        return self.measure.endswith(BY_TOKEN)
+    @classmethod
+    def from_attributions(cls, attributions: Any, names: Sequence[str] | None = None) -> FeatureScores:
+        """The mean magnitude, over a batch, of attributions that have the shape of their inputs, as Captum's do.
+
+        Args:
+            attributions: A tensor with the batch first, or a tuple of them.
+            names: A name for each feature.
+
+        Example:
+            >>> FeatureScores.from_attributions(np.array([[1.0, -4.0], [3.0, 2.0]]), ["a", "b"]).top()
+            [('b', 3.0), ('a', 2.0)]
+        """
+        given = attributions if isinstance(attributions, tuple) else (attributions,)
+        arrays = [_as_an_array(own) for own in given]
+        if any(array.ndim < 2 for array in arrays):
+            raise InputError(f"attributions need a batch dimension and features, not the shape {arrays[0].shape}")
+        means = [np.abs(array).mean(0) for array in arrays]
+        prefixes = ["x"] if len(means) == 1 else [f"input{i}" for i in range(len(means))]
+        made_up = (name for own, mean in zip(prefixes, means, strict=True) for name in element_names(own, mean.shape))
+        values, shape = np.concatenate([mean.ravel() for mean in means]), means[0].shape if len(means) == 1 else None
+        return cls(tuple(made_up if names is None else names), values, shape, measure="mean |attribution|")
+
+    def plot(self, image: Any = None) -> Any:
+        """Returns an Altair chart: coloured text for tokens, a heat map for an image, and otherwise bars.
+
+        Jupyter displays it, and its `save` writes a PNG, SVG, PDF or HTML file.
+
+        Args:
+            image: The picture to draw under the heat map, in the input's shape. Scores from `per_example=True` have
+                their own.
+        """
+        from trackdiag.views.notebook.scores import chart_of
+
+        if image is not None and (pixels := _as_an_array(image)).size != len(self.names):
+            raise InputError(f"the image has the shape {pixels.shape}, and the scores have {self.shape}")
+        return chart_of(self if image is None else replace(self, image=pixels))
+
+    def _repr_html_(self) -> str:
+        from trackdiag.views.notebook.display import of_scores
+
+        return of_scores(self)
 
     @property
     def no_signal(self) -> bool:

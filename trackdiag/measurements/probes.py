@@ -55,7 +55,8 @@ def probe(measure: Callable[..., Any], *, name: str | None = None, every: int | 
     Scores are stored as `attributions[name]`, a number as `probe/<name>`, and a mapping's entries under their keys.
 
     Args:
-        measure: The function. It returns a number, `FeatureScores`, or a mapping of names to either.
+        measure: The function. It returns a number, `FeatureScores`, or a mapping of names to either. It may also
+            return attributions in the shape of a batch of inputs, as Captum does.
         name: The name of its results. By default it is the function's.
         every: Run it after every so many optimizer steps. By default it runs after each step on the watch's cadence.
 
@@ -94,12 +95,20 @@ def checked_probes(given: Any) -> list[Probe]:
     return probes
 
 
+def _is_like_an_input(result: Any) -> bool:
+    """As Captum's attributions are. A tensor of one value is a number, whatever its shape."""
+    parts = result if isinstance(result, tuple) and result else (result,)
+    return all(getattr(part, "ndim", 0) >= 2 for part in parts) and any(max(part.shape) > 1 for part in parts)
+
+
 def run_probe(probe: Probe, model: nn.Module) -> tuple[dict[str, float], dict[str, FeatureScores]]:
     """The probe's (scalars, attributions)."""
     with isolated(model):
         result = probe(model)
     if result is None:
         return {}, {}
+    if _is_like_an_input(result):
+        result = FeatureScores.from_attributions(result)
     if not isinstance(result, Mapping):
         result = {probe.name if isinstance(result, FeatureScores) else f"probe/{probe.name}": result}
     scores = {str(key): value for key, value in result.items() if isinstance(value, FeatureScores)}

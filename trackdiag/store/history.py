@@ -10,15 +10,15 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from trackdiag.core.clock import When, split_by_clock, when
-from trackdiag.core.groups import BY_BLOCK, BY_ROLE, grouped_series
+from trackdiag.core.groups import BY_BLOCK, BY_ROLE
 from trackdiag.core.magnitudes import percentile_in
 from trackdiag.core.metrics import Metric, place_of
-from trackdiag.core.notices import InputError, near
+from trackdiag.core.notices import InputError
 from trackdiag.core.observations import Observation, all_clear
 from trackdiag.core.records import (
     SIGNALS,
@@ -29,7 +29,7 @@ from trackdiag.core.records import (
     Report,
     Series,
 )
-from trackdiag.store import observations
+from trackdiag.store import observations, selection
 from trackdiag.store.database import Database, number
 from trackdiag.store.logged import LoggedValues
 from trackdiag.store.metrics import stored_metrics
@@ -153,6 +153,9 @@ class History:
             steps = self._timeline.transitions(steps).round().astype(np.int64)
         return Series(steps, series.values)
 
+    def _has(self, signal: str, name: str) -> bool:
+        return bool(self._query("SELECT id FROM names WHERE kind = ? AND name = ?", signal, name))
+
     def _by_step(self, key: str) -> Series:
         if key in self.logged:
             return self.logged[key]
@@ -160,15 +163,13 @@ class History:
             return self._database.series("scalars", id_)
         section, _, name = key.partition("/")
         signal, _, statistic = section.rpartition("_")
-        if section == "update_ratio":
+        if section == "update_ratio" and self._has("update", name) and self._has("param", name):
             updates, sizes = self.series(f"update_rms/{name}"), self.series(f"param_rms/{name}")
             steps, i, j = np.intersect1d(updates.steps, sizes.steps[sizes.values != 0], return_indices=True)
             return Series(steps, updates.values[i] / sizes.values[sizes.values != 0][j])
-        if section in (*BY_BLOCK, *BY_ROLE):
-            samples = ((step, grouped_series(self.report(step, histograms=False))) for step in self.sample_steps())
-            if found := {step: values[key] for step, values in samples if key in values}:
-                return Series(np.array(list(found)), np.array(list(found.values())))
-        if signal in SIGNALS and statistic == "rms":
+        if section in (*BY_BLOCK, *BY_ROLE) and key in (grouped := selection.of_groups(self)):
+            return grouped[key]
+        if statistic == "rms" and signal in SIGNALS and self._has(signal, name):
             mean, std = self.series(f"{signal}_mean/{name}"), self.series(f"{signal}_std/{name}")
             return Series(mean.steps, np.hypot(mean.values, std.values))
         if signal in SIGNALS and statistic in STATISTICS:
@@ -183,8 +184,31 @@ class History:
                     f"the record has no {key!r}, because it holds no magnitudes of that tensor. "
                     "It was written with histograms=False, or by an earlier release"
                 )
-        known = [name for (name,) in self._query("SELECT name FROM names WHERE kind = 'scalar'")]
-        raise KeyError(f"the record has no {key!r}. The nearest keys are: {near(key, known)}")
+        raise selection.unknown(self, key)
+
+    def to_pandas(self, key: str) -> Any:
+        """Return a DataFrame with the columns `step`, `key` and `value`, and a row for each value.
+
+        Args:
+            key: Any key that `series` takes, or a glob such as `"update_ratio/*.weight"`. If none matches, it raises
+                KeyError.
+        """
+        import pandas as pd
+
+        parts = selection.select(self, key).items()
+        frames = [pd.DataFrame({"step": series.steps, "key": own, "value": series.values}) for own, series in parts]
+        return pd.concat(frames, ignore_index=True)
+
+    def plot(self, key: str) -> Any:
+        """Return an Altair chart of a key or a glob through training: curves, or for more than 12 keys, a heatmap."""
+        from trackdiag.views.notebook.series import chart_of
+
+        return chart_of(key, selection.select(self, key))
+
+    def _repr_html_(self) -> str:
+        from trackdiag.views.notebook.display import of_a_history
+
+        return of_a_history(self)
 
     def attribution_steps(self) -> dict[str, list[int]]:
         """The steps at which each attribution was measured."""

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import altair as alt
+
 from trackdiag.core.names import escaped, label, shortened
 from trackdiag.views.specs import FINITE, PLACEHOLDER, preset
 
@@ -60,6 +62,14 @@ class Chart:
 
         size = {"width": self.size[0], "height": self.size[1]}
         return {**filled(preset(self.kind)), **size, "datasets": {"wandb": self.rows}}
+
+    def altair(self) -> Any:
+        """The chart as Altair's object, which a notebook displays and which can save itself."""
+        spec = self.spec()
+        rows = spec.pop("datasets")["wandb"]  # Altair would search each row for classes of its own, which is slow
+        chart = alt.LayerChart.from_dict({key: spec[key] for key in spec if key != "$schema"}, validate=False)
+        chart.data = {"values": rows}
+        return chart
 
     def png(self, scale: float = 1.5) -> bytes:
         """The chart as a picture, with `scale` pixels for each of the spec's."""

@@ -13,15 +13,29 @@ from trackdiag.core.names import label
 from trackdiag.core.scores import FeatureScores
 
 _LEAST_SIDE = 256  # W&B would blur a small picture as it enlarges it
-_MOST_TOKENS = 4096
+MOST_TOKENS = 4096
+_MOST_OPACITY = 0.8
 
 
 def pixels_of(scores: FeatureScores) -> np.ndarray | None:
     """The scores by row and column, summed over any channels. It is None unless the input could be an image."""
     if scores.shape is None or len(scores.shape) not in (2, 3) or scores.is_of_tokens:
         return None
-    pixels = scores.values.reshape(scores.shape)
-    return pixels.sum(2 if pixels.shape[2] < pixels.shape[0] else 0) if pixels.ndim == 3 else pixels
+    return _channels_last(scores.values.reshape(scores.shape)).sum(2)
+
+
+def _channels_last(pixels: np.ndarray) -> np.ndarray:
+    return np.atleast_3d(pixels) if pixels.ndim == 2 or pixels.shape[2] < pixels.shape[0] else pixels.transpose(1, 2, 0)
+
+
+def highest_pixel(scores: FeatureScores) -> float:
+    pixels = pixels_of(scores)
+    return 0.0 if pixels is None else float(pixels[np.isfinite(pixels)].max(initial=0))
+
+
+def colours(scores: FeatureScores) -> tuple[str, str, str]:
+    """For no score, half of the highest, and the highest. On an image, they fade out towards no score."""
+    return ("#440154", "#21918C", "#FDE725") if scores.image is None else ("#808080", "#E8301C", "#FFE100")
 
 
 def _shades(values: np.ndarray) -> np.ndarray:
@@ -30,22 +44,31 @@ def _shades(values: np.ndarray) -> np.ndarray:
     return positive / positive.max() if positive.any() else positive
 
 
+def _grey(shades: np.ndarray) -> PIL.Image.Image:
+    return PIL.Image.fromarray((255 * shades).round().astype(np.uint8))
+
+
 def picture(scores: FeatureScores) -> PIL.Image.Image | None:
-    """Dark purple is no score, and yellow the highest, as in the charts."""
+    """The scores as a heat map, over the image in grey if they have one."""
     if (pixels := pixels_of(scores)) is None:
         return None
-    grey = PIL.Image.fromarray((255 * _shades(pixels)).round().astype(np.uint8))
-    coloured = PIL.ImageOps.colorize(grey, black="#440154", mid="#21918C", white="#FDE725")
+    black, mid, white = colours(scores)
+    shades = _shades(pixels)
+    coloured = PIL.ImageOps.colorize(_grey(shades), black, white, mid)
+    if scores.image is not None:
+        brightness = _channels_last(scores.image.reshape(scores.shape or ())).mean(2)
+        under = _grey(_shades(brightness - brightness.min())).convert("RGB")
+        coloured = PIL.Image.composite(coloured, under, _grey(_MOST_OPACITY * np.minimum(1, 2 * shades)))
     return PIL.ImageOps.scale(coloured, math.ceil(_LEAST_SIDE / max(pixels.shape)), PIL.Image.Resampling.NEAREST)
 
 
 def coloured_text(scores: FeatureScores) -> str:
     """HTML in which each token's background is as strong as its score."""
-    tokens = zip(scores.names[:_MOST_TOKENS], scores.values, _shades(scores.values), strict=False)
+    tokens = zip(scores.names[:MOST_TOKENS], scores.values, _shades(scores.values), strict=False)
     spans = (
         f'<span title="{score:.3g}" style="background:rgba(230,159,0,{shade:.2f});padding:2px;border-radius:3px">'
         f"{html.escape(label(str(name)))}</span>"
         for name, score, shade in tokens
     )
-    rest = f" … and {len(scores.names) - _MOST_TOKENS:,} more" * (len(scores.names) > _MOST_TOKENS)
+    rest = f" … and {len(scores.names) - MOST_TOKENS:,} more" * (len(scores.names) > MOST_TOKENS)
     return f'<p style="font:15px/1.9 sans-serif;color:#000;background:#fff">{" ".join(spans)}{rest}</p>'

@@ -11,6 +11,7 @@ import numpy as np
 
 from trackdiag.core.groups import MODEL
 from trackdiag.core.metrics import place_of
+from trackdiag.core.names import told_apart
 from trackdiag.core.records import FeatureScores, Report, StatsTable
 
 T = TypeVar("T")
@@ -121,10 +122,11 @@ def layer_rows(report: Report) -> list[dict[str, Any]]:
 
 def ranked_rows(scores: FeatureScores, most: int | None = None) -> list[dict[str, Any]]:
     """The features from the highest score down."""
+    names = told_apart(scores.names)
     columns = {"score": scores.values, "share": scores.share, "relevance": scores.relevance}
     columns |= {k: v for k, v in (("spread", scores.spread), ("baseline", scores.baseline)) if v is not None}
     return [
-        {"rank": rank, "feature": scores.names[i], **{key: float(column[i]) for key, column in columns.items()}}
+        {"rank": rank, "feature": names[i], **{key: float(column[i]) for key, column in columns.items()}}
         for rank, i in enumerate(np.argsort(-scores.values, kind="stable")[:most].tolist(), 1)
     ]
 

@@ -9,7 +9,7 @@ package). So in a run that may have a glob such as Lightning's or Hugging Face's
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from trackdiag.core.notices import say
@@ -33,7 +33,8 @@ class Definitions:
         self._globs: dict[str, int] = {}
         self._under_a_glob: set[str] = set()
         self._theirs: set[str] = set()
-        self._their_globs: set[str] = set()
+        self._their_globs: dict[str, Callable[[str], object]] = {}  # each with a call that defines a key as it does
+        self._is_ours = False
         self._without_an_axis: set[str] = set()
         self._hidden_by_name = 0
 
@@ -46,7 +47,7 @@ class Definitions:
             if hidden and is_new and self._is_covered(f"{name.partition('/')[0]}/*", axis):
                 self._under_a_glob.add(key)
             else:
-                self._run.define_metric(name, step_metric=AXES[axis], step_sync=False, hidden=hidden or None)
+                self._tell(name, step_metric=AXES[axis], step_sync=False, hidden=hidden or None)
                 self._hidden_by_name += hidden
                 if hidden and self._hidden_by_name == _SLOW:
                     say(
@@ -54,13 +55,21 @@ class Definitions:
                         'one too, and W&B may take a minute to show them. watch(..., detail="summary") sends only 100'
                     )
 
+    def _tell(self, name: str, **options: Any) -> None:
+        with self._lock:
+            self._is_ours = True
+            try:
+                self._run.define_metric(name, **options)
+            finally:
+                self._is_ours = False
+
     def _is_covered(self, glob: str, axis: int) -> bool:
         """Whether `glob`, which this defines if it can, hides its keys and gives them that axis."""
         if not self._may_glob or any(_overlap(glob, theirs) for theirs in self._their_globs):
             return False
         if glob not in self._globs:
             self._globs[glob] = axis
-            self._run.define_metric(glob, step_metric=AXES[axis], step_sync=False, hidden=True)
+            self._tell(glob, step_metric=AXES[axis], step_sync=False, hidden=True)
             self._spare(key for key in self._theirs if key.startswith(glob[:-1]))
         return self._globs[glob] == axis
 
@@ -68,28 +77,33 @@ class Definitions:
         """For a key that is drawn against nothing, such as an x axis itself or a chart's table."""
         if key not in self._without_an_axis:
             self._without_an_axis.add(key)
-            self._run.define_metric(key, hidden=True)
+            self._tell(key, hidden=True)
 
     def note_user_keys(self, keys: Iterable[Any]) -> None:
         """Call it before those keys are logged."""
         if new := {key for key in keys if isinstance(key, str)} - self._theirs:
             with self._lock:
                 self._theirs |= new
-                self._spare(key for key in new if f"{key.partition('/')[0]}/*" in self._globs and "/" in key)
+                self._spare(key for key in new if self._has_our_glob(key))
 
     def _spare(self, keys: Iterable[str]) -> None:
-        """A definition that says nothing keeps our glob from hiding a key of the user's, such as `grad_norm/total`."""
+        """Its own definition keeps our glob from hiding a key of the user's, such as `grad_norm/total`."""
         for key in [key for key in keys if "*" not in key]:
-            self._run.define_metric(key)
+            matching = (define for glob, define in self._their_globs.items() if key.startswith(glob[:-1]))
+            next(matching, self._tell)(key)
 
-    def note_definition(self, name: Any) -> None:
+    def note_definition(self, name: Any, define_alike: Callable[[str], object]) -> None:
         """After a glob that is not ours, the keys that it may match are defined by name when they are next logged."""
         with self._lock:
-            if isinstance(name, str) and name.endswith("*") and name not in self._globs:
-                self._their_globs.add(name)
+            if isinstance(name, str) and name.endswith("*") and not self._is_ours:
+                self._their_globs[name] = define_alike
+                self._spare(key for key in self._theirs if key.startswith(name[:-1]) and self._has_our_glob(key))
                 for key in [key for key in self._under_a_glob if key.startswith(name[:-1])]:
                     self._under_a_glob.remove(key)
                     del self._axis_of[key]
+
+    def _has_our_glob(self, key: str) -> bool:
+        return "/" in key and f"{key.partition('/')[0]}/*" in self._globs
 
 
 def _overlap(one: str, other: str) -> bool:

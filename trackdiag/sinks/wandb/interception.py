@@ -22,7 +22,7 @@ def intercept(
     before_log: OnLog,
     after_log: OnLog,
     before_finish: Callable[[], None],
-    on_definition: Callable[[Any], None],
+    on_definition: Callable[[Any, Callable[[str], object]], None],
 ) -> Callable[[], None]:
     """Make a call before and after each `log` to `run`, at each `define_metric`, and before its end.
 
@@ -47,8 +47,9 @@ def intercept(
         return result
 
     def define_metric(own: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
-        on_definition(name)
-        return own(name, *args, **kwargs)
+        result = own(name, *args, **kwargs)
+        on_definition(name, lambda other: own(other, *args, **kwargs))
+        return result
 
     undo = contextlib.ExitStack()
     public = [name for name in _FIRST_PARAMETERS if not _has_a_private_twin(run, name)]

@@ -40,8 +40,10 @@ class Shown:
         for key in new:
             sections[key.partition("/")[0]].append(key)
         self._shown.update(key for section in _ALWAYS for key in sections.pop(section, ()))
+        if "part_lr" in sections:  # `global/` leaves out a network that steps less often
+            self._shown.update(sections.pop("part_lr"), sections.pop("part_grad_norm", ()))
         for section in [section for section in sections if section not in _own_sections()]:
-            self._show(thinned(sections[section], _MOST_OF_A_METRIC))  # the user asked for it
+            self._shown.update(thinned(sections[section], _MOST_OF_A_METRIC))  # the user asked for it
         of_tensors = [key for section, own in sections.items() if _is_of_tensors(section) for key in own]
         if self._shows_every_tensor is None and of_tensors:
             self._shows_every_tensor = len(of_tensors) <= self._room

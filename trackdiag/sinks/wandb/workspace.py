@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
 # W&B gives a person's views random names, so the one with this name is ours. It is not the name that the app shows.
 VIEW = "trackdiag"
-SAVE_SECONDS = 30
+SAVE_SECONDS = 45
 _HEALTH = [f"summary:trackdiag/{name}" for name in ("findings", "first_finding", "first_finding_step")]
 
 
@@ -33,7 +36,7 @@ def build_workspace(path: str, metric: str, public_presets: bool = False) -> str
     if not wandb.login(prompt=False, verify=False):
         raise InputError("a workspace needs a W&B login: run `wandb login`. `trackdiag report` needs none")
     try:
-        return patience.within(2 * SAVE_SECONDS, functools.partial(_save, path, metric, public_presets))
+        return patience.within(SAVE_SECONDS, functools.partial(_save, path, metric, public_presets))
     except Exception as error:
         raise InputError(f"W&B did not save the workspace in {path}: {error}") from error
 
@@ -44,10 +47,21 @@ def saved_meanwhile(run: Any, metric: str, public_presets: bool) -> Iterator[Non
     if run is None or run.disabled or run.offline or not importlib.util.find_spec("wandb_workspaces"):
         yield
         return
-    saving = patience.begin(functools.partial(_save, f"{run.entity}/{run.project}", metric, public_presets))
+    saving = patience.begin(functools.partial(_save_elsewhere, f"{run.entity}/{run.project}", metric, public_presets))
     saving.add_done_callback(_tell_the_link)
     yield
     _wait(saving)
+
+
+def _save_elsewhere(path: str, metric: str, public_presets: bool) -> str:
+    """In a process of its own, because wandb-workspaces draws from `random`, whose state belongs to the training."""
+    flags = [f"--metric={metric}", *["--public-presets"] * public_presets]
+    variables = {**os.environ, "WANDB_MODE": "online", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "trackdiag", "dashboard", path, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables, stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        raise InputError(done.stderr.strip().rpartition("\n")[2].removeprefix("trackdiag: error: "))
+    return done.stdout.strip()
 
 
 def open_on_a_sweep(path: str, comparison: Comparison, has_a_summary_run: bool) -> None:
@@ -75,25 +89,22 @@ def _wait(saving: Future[str]) -> None:
 def _save(
     path: str, metric: str, public: bool, comparison: Comparison | None = None, has_a_summary_run: bool = False
 ) -> str:
-    from wandb_workspaces import workspaces
     from wandb_workspaces.workspaces.errors import ViewSpecConflictError
 
     from trackdiag.sinks.wandb import workspace_sections
 
-    view = _our_view(*path.split("/"))
-    presets = _registered(view.entity, workspace_sections.kinds(), public)
-    effects = [section for section in view.sections if section.name == workspace_sections.EFFECTS]
-    sections = [
-        workspaces.Section(name=name, panels=own, is_open=name in workspace_sections.OPEN)
-        for name, own in workspace_sections.of_runs(presets).items()
-    ]
-    if comparison is not None or not effects:
-        own = workspace_sections.of_a_sweep(presets, metric, comparison, has_a_summary_run)
-        effects = [workspaces.Section(name=workspace_sections.EFFECTS, panels=own, is_open=comparison is not None)]
-    view.sections = [*sections, *effects] if comparison is None else [*effects, *sections]
-    with contextlib.suppress(ViewSpecConflictError):  # another job has just saved it
-        view.save()
-    return view.url
+    entity, project = path.split("/")
+    presets = _registered(entity, workspace_sections.kinds(), public)
+
+    def save() -> str:
+        view = _our_view(entity, project)
+        view.sections = workspace_sections.in_place_of(view.sections, presets, metric, comparison, has_a_summary_run)
+        return view.save().url
+
+    try:
+        return save()
+    except ViewSpecConflictError:  # another job has just saved it
+        return save()
 
 
 def _our_view(entity: str, project: str) -> Any:

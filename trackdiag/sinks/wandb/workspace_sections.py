@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import wandb_workspaces.reports.v2 as reports
+from wandb_workspaces.workspaces import Section
 
 from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.names import escaped
@@ -16,8 +17,8 @@ from trackdiag.sinks.wandb.media import chart_key
 from trackdiag.sinks.wandb.rows import CHART_TABLES
 from trackdiag.views import by_run, panels
 
-EFFECTS = "Effects by factor"
-OPEN = ("Overview", "Gradients", "Parameters", "Activations")  # the others are empty for some models
+_EFFECTS = "Effects by factor"
+_OPEN = ("Overview", "Gradients", "Parameters", "Activations")  # the others are empty for some models
 _SWEPT = ("norm.placement", "norm.kind", "norm.affine", "norm.encoder", "optimizer.lr")
 _ATTRIBUTIONS = ("saliency", "importance")
 _POLICY = ("entropy", "kl", "batch_scales_std", "loss_total", "clip_fraction", "explained_variance", "q_mean")
@@ -36,6 +37,22 @@ def kinds() -> list[str]:
     return list(dict.fromkeys(by_run.kind_of(panel.key, panel.kind) for panel in used))
 
 
+def in_place_of(
+    earlier: list[Any], presets: dict[str, str], metric: str, sweep: Comparison | None, has_a_summary_run: bool
+) -> list[Any]:
+    """All the sections. A new sweep's effects come first, and those of an earlier one are kept at the end."""
+    sections = [Section(name=name, panels=own, is_open=name in _OPEN) for name, own in of_runs(presets).items()]
+    effects = Section(name=_EFFECTS, panels=_of_a_sweep(presets, metric, sweep, has_a_summary_run), is_open=bool(sweep))
+    if sweep is not None:
+        return [effects, *sections]
+    written = (own for own in earlier if own.name == _EFFECTS and any(map(_is_text, own.panels)))
+    return [*sections, next(written, effects)]
+
+
+def _is_text(panel: Any) -> bool:
+    return isinstance(panel, reports.MarkdownPanel)
+
+
 def of_runs(presets: dict[str, str]) -> dict[str, list[Any]]:
     """Each section has W&B's own plots of logged keys, and then the catalog's charts."""
     own, catalog = _plots_of_logged_keys(), panels.by_section(_catalog())
@@ -43,7 +60,7 @@ def of_runs(presets: dict[str, str]) -> dict[str, list[Any]]:
     return {name: shown for name, shown in sections.items() if shown}
 
 
-def of_a_sweep(presets: dict[str, str], metric: str, sweep: Comparison | None, has_a_summary_run: bool) -> list[Any]:
+def _of_a_sweep(presets: dict[str, str], metric: str, sweep: Comparison | None, has_a_summary_run: bool) -> list[Any]:
     factors = _SWEPT if sweep is None else sweep.design.factors
     axes: list[Any] = [*map(reports.Config, factors), reports.SummaryMetric(metric)]
     said = [] if sweep is None else [reports.MarkdownPanel(markdown="\n\n".join(map(_as_text, sweep.summary())))]

@@ -37,13 +37,14 @@ def read_table(path: Path, target: str, read: Mapping[str, Any]) -> pd.DataFrame
             f"{path} cannot be read as a table: {str(error).strip()}. If there are lines above its header, skip them "
             "with +task.read.skiprows=N. To name its separator, use \"+task.read.sep=';'\""
         ) from None
-    table.columns = [str(name).strip() for name in table.columns]
+    names = [" ".join(str(name).split()) for name in table.columns]
+    table.columns = [target if target not in names and own.lower() == target.lower() else own for own in names]
     table.index = pd.RangeIndex(1, len(table) + 1)
     if target not in table.columns:
-        names = ", ".join(map(repr, table.columns[:_MOST_NAMED])) + ", ..." * (table.shape[1] > _MOST_NAMED)
+        listed = ", ".join(map(repr, table.columns[:_MOST_NAMED])) + ", ..." * (table.shape[1] > _MOST_NAMED)
         nearest = f" The nearest is {near(target, list(table.columns))}." * (table.shape[1] > _MOST_NAMED)
         raise InputError(
-            f"{path} has no column {target!r}. Its columns are {names}.{nearest} If that is not its header, skip the "
+            f"{path} has no column {target!r}. Its columns are {listed}.{nearest} If that is not its header, skip the "
             "lines above the header with +task.read.skiprows=N"
         )
     if table.columns.has_duplicates:
@@ -62,7 +63,7 @@ def _parsed(path: Path, options: dict[str, Any]) -> pd.DataFrame:
 def _trimmed(column: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(column):
         return column
-    text = column.astype("string").str.strip().replace("", pd.NA)
+    text = column.astype("string").str.split().str.join(" ").astype("string").replace("", pd.NA)
     numbers = pd.to_numeric(text, errors="coerce")
     return numbers.astype(float) if numbers.count() == text.count() else text
 

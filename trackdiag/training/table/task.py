@@ -54,7 +54,7 @@ class Table(Supervised):
             raise InputError(f"task.kind must be one of {', '.join(KINDS)}, not {kind!r}")
         if not 0 < validation < 1 or width < 1 or depth < 0:
             raise InputError("task.validation must be between 0 and 1, task.width 1 or more, and task.depth 0 or more")
-        self._path, target = Path(str(path)).expanduser(), str(target).strip()
+        self._path, target = Path(str(path)).expanduser(), " ".join(str(target).split())
         table = read_table(self._path, target, read or {})
         drop, categorical = (_columns(table, *both) for both in (("drop", drop), ("categorical", categorical)))
         table = _rows_with_a_target(table.drop(columns=[name for name in drop if name != target]), target)
@@ -105,7 +105,7 @@ class Table(Supervised):
 
 
 def _columns(table: pd.DataFrame, setting: str, given: Any) -> list[str]:
-    names = [str(name).strip() for name in (given if isinstance(given, list | tuple) else [given])]
+    names = [" ".join(str(name).split()) for name in (given if isinstance(given, list | tuple) else [given])]
     for name in (name for name in names if name not in table.columns):
         raise InputError(f"task.{setting} names {name!r}; the nearest columns are {near(name, list(table.columns))}")
     return names

@@ -7,6 +7,8 @@ import math
 
 import numpy as np
 
+from trackdiag.core.names import told_apart
+from trackdiag.core.scores import FeatureScores
 from trackdiag.views import tables
 from trackdiag.views.plots import Plot
 from trackdiag.views.plots.heatmaps import against_transitions, heatmap
@@ -20,6 +22,10 @@ MOST_FEATURES, MOST_PIXELS = 24, 100
 def bars(name: str, run: RunSource) -> Plot:
     """The top features' last scores, beside those of the shuffled baseline."""
     step, scores = run.last_attribution(name)
+    return bars_of(scores, f" at step {step}")
+
+
+def bars_of(scores: FeatureScores, when: str = "") -> Plot:
     rows = []
     for row in tables.ranked_rows(scores, MOST_FEATURES):
         for kind, score, spread in ((OWN, row["score"], row.get("spread", 0)), (BASELINE, row.get("baseline"), 0)):
@@ -27,7 +33,7 @@ def bars(name: str, run: RunSource) -> Plot:
                 bounds = {"low": score - spread, "high": score + spread}
                 rows.append({"feature": row["feature"], "order": row["rank"], "kind": kind, "score": score, **bounds})
     notes = {
-        "title": f" at step {step}" + (": no signal" if scores.no_signal else ""),
+        "title": when + (": no signal" if scores.no_signal else ""),
         "x": f" ({scores.measure})",
         "y": f" (top {MOST_FEATURES} of {len(scores.names)})" if len(scores.names) > MOST_FEATURES else "",
     }
@@ -52,9 +58,10 @@ def image(name: str, run: RunSource) -> Plot:
 def by_step(name: str, run: RunSource) -> Plot:
     """The scores through training of the features that end on top."""
     _, last = run.last_attribution(name)
+    names = told_apart(last.names)
     top = np.argsort(-last.values, kind="stable")[:MOST_FEATURES]
     columns = {
-        step: {last.names[i]: float(scores.values[i]) for i in top}
+        step: {names[i]: float(scores.values[i]) for i in top}
         for step, scores in run.attribution(name).items()
         if scores.names == last.names
     }

@@ -1,0 +1,1 @@
+"""What the public values show of themselves: Altair charts, and HTML for Jupyter."""
