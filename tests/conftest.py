@@ -1,6 +1,8 @@
+import collections
 import gc
 import os
 import sys
+import zlib
 
 import pytest
 import torch
@@ -14,6 +16,17 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests run in two processes
 gc.set_threshold(100_000)  # see support/site/sitecustomize.py
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `mostly_slow`, every fourth case is quick."""
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            if seen[item.function] % 4:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,6 +83,12 @@ def stand_in():
 @pytest.fixture(params=["fused", "plain"])
 def each_reducer(request, monkeypatch):
     monkeypatch.setenv("TRACKDIAG_REDUCER", request.param)
+
+
+@pytest.fixture
+def either_reducer(request, monkeypatch):
+    """For a table of cases about capture, which the two reducers share between them."""
+    monkeypatch.setenv("TRACKDIAG_REDUCER", ("fused", "plain")[zlib.crc32(request.node.name.encode()) % 2])
 
 
 @pytest.fixture(autouse=True)

@@ -251,6 +251,7 @@ def test_probes_keep_their_own_cadence():
     assert history.reports[-1].attributions["fixed"] == trackdiag.saliency(model, x)
 
 
+@pytest.mark.slow
 def test_a_watch_that_is_never_closed_is_whole_at_exit_and_loads_neither_wandb_nor_hydra():
     python(
         "-c",
@@ -261,6 +262,7 @@ def test_a_watch_that_is_never_closed_is_whole_at_exit_and_loads_neither_wandb_n
     assert load("kept").steps == (1, 2, 4)
 
 
+@pytest.mark.slow
 def test_a_process_forked_after_watch_trains_on():
     code = (
         "import os, trackdiag; from tests.support.toy import *\n"

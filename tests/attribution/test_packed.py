@@ -25,6 +25,7 @@ def by_hand(one, rows):
 @pytest.mark.parametrize("chunk_size", [256, 4, 1])
 @pytest.mark.parametrize("is_sorted", [False, True])
 @pytest.mark.parametrize("output", ["last", "packed", "padded"])
+@pytest.mark.mostly_slow
 def test_saliency_equals_that_of_each_sequence_alone(chunk_size, is_sorted, output):
     gru, rows = nn.GRU(3, 4, bidirectional=True).double(), sequences(sorted(LENGTHS)[::-1] if is_sorted else LENGTHS)
     fn = {

@@ -308,5 +308,6 @@ def a_rate_of_zero_after_the_loss_has_halved(faulty):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.mostly_slow
 def test_the_mistake_is_named_at_its_line(name):
     assert_named(*CASES[name])

@@ -239,6 +239,7 @@ def a_logarithm_of_logits(faulty):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.mostly_slow
 def test_the_mistake_is_named_at_its_line(name):
     assert_named(*CASES[name])
 

@@ -223,5 +223,6 @@ def two_linear_layers_for_a_task_that_is_not_linear(faulty):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.mostly_slow
 def test_the_mistake_is_named_at_its_line(name):
     assert_named(*CASES[name])

@@ -232,6 +232,7 @@ def test_a_loss_function_that_is_taken_while_it_is_wrapped_can_be_pickled_and_sc
 
 
 @pytest.mark.parametrize("form", ["wrapper", "in place", "inner model", "whole step"])
+@pytest.mark.mostly_slow
 def test_compiled_code_is_compiled_no_more_often_and_a_softmax_is_still_found(form):
     def run(checks):
         torch.compiler.reset()

@@ -55,6 +55,7 @@ def compiled_loop(form, backend, graphs, **options):
 @pytest.mark.parametrize(
     "form", ["wrapper", "fullgraph", "watch the inner model", "in place", "function", "regional", "compiled first"]
 )
+@pytest.mark.mostly_slow
 def test_no_graph_break_no_recompile_per_sample_and_one_notice(form, tmp_path):
     graphs = {}
     missing = {"partly" if form == "regional" else "withheld": ACTIVATIONS}
@@ -70,6 +71,7 @@ def test_a_compiled_optimizer_step_is_measured_whole(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["wrapper", "watch the inner model", "regional"])
+@pytest.mark.mostly_slow
 def test_replay_gives_the_hidden_activations_and_says_how(form, tmp_path):
     graphs = {}
     reports, _ = check(compiled_loop(form, "aot_eager", graphs, replay=True, saliency=True), tmp_path)

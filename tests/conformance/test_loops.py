@@ -8,7 +8,7 @@ from tests.conformance import loops, models, oracle, special_loops
 from tests.conformance.oracle import check
 from trackdiag.torch_access import torch_private
 
-pytestmark = pytest.mark.usefixtures("each_reducer")
+pytestmark = pytest.mark.usefixtures("either_reducer")
 SINGLES = [(habit,) for group in loops.HABITS for habit in group]
 CROWDS = [
     ("accumulate", "clip", "scaler_skips"),
@@ -18,17 +18,20 @@ CROWDS = [
 
 
 @pytest.mark.parametrize("model", models.MODELS, ids=lambda model: model.__name__)
+@pytest.mark.mostly_slow
 def test_model(model, tmp_path):
     check(loops.with_habits(model=model), tmp_path / "plain")
     check(loops.with_habits("accumulate", model=model), tmp_path / "accumulated")
 
 
 @pytest.mark.parametrize("habits", [h for h in SINGLES + CROWDS if loops.possible(set(h))], ids="+".join)
+@pytest.mark.mostly_slow
 def test_habits(habits, tmp_path):
     check(loops.with_habits(*habits), tmp_path)
 
 
 @pytest.mark.parametrize("loop", special_loops.OWN_SHAPE, ids=lambda loop: loop.__name__)
+@pytest.mark.mostly_slow
 def test_loop(loop, tmp_path):
     check(loop, tmp_path)
 
@@ -51,6 +54,7 @@ def test_the_scale_and_the_skipped_steps_are_logged(habit, tmp_path):
         (["fused_scaler_skips", "clip"], ["grad", "act_grad"]),
     ],
 )
+@pytest.mark.mostly_slow
 def test_without_the_scaler_what_would_be_scaled_is_withheld(habits, withheld, tmp_path):
     _, told = check(loops.with_habits(*habits, tell_scaler=False), tmp_path, withheld)
     assert len(told) == bool(withheld) and all("scaler=scaler" in text for text in told)

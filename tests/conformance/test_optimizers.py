@@ -152,6 +152,7 @@ def test_any_correct_loop_has_every_number_right_and_no_finding(loop):
 
 @pytest.mark.parametrize("backward", ["shared", "separate", "chained"])
 @pytest.mark.parametrize(("periods", "culprit"), [((1, 1), "a"), ((1, 1, 1), "c"), ((1, 3), "b"), ((2, 1), "a")])
+@pytest.mark.mostly_slow
 def test_the_optimizer_that_is_never_zeroed_is_named(periods, culprit, backward, tmp_path):
     run(Loop(periods, backward, never_zeroed=culprit), "watched", tmp_path)
     history = trackdiag.load(tmp_path)

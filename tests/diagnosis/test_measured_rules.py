@@ -76,6 +76,7 @@ def gradient_underflow(faulty):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("twin", [norm_eps, batch_norm_gap, batch_norm_scale_gap, adam_eps, gradient_underflow])
+@pytest.mark.mostly_slow
 def test_the_faulty_twin_trains_worse_and_alone_is_named(twin, seed):
     (bad, found), (good, nothing) = (torch.manual_seed(seed) and twin(faulty) for faulty in (True, False))
     assert bad < good - 0.1 and good > 0.75

@@ -16,6 +16,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.mostly_slow
 def test_a_fault_is_named_and_placed_and_a_healthy_run_is_left_alone(name):
     confirmed, right, line = judge(name, seed=0)
     assert confirmed and right, line

@@ -245,6 +245,7 @@ def test_a_loss_that_the_trainer_filters_out_of_its_logs_is_recorded():
         slow("record", {"save_strategy": "epoch", "eval_strategy": "epoch", "gradient_accumulation_steps": 3}),
     ],
 )
+@pytest.mark.slow
 def test_the_hugging_face_trainer_goes_on_from_the_checkpoint_before_a_crash(dir, settings):
     from transformers import Trainer
 

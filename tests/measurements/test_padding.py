@@ -48,6 +48,7 @@ def each_alone(loss, rows):
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize(("length", "side"), [(7, "right"), (WIDTH, "left"), (30, "right")])
+@pytest.mark.mostly_slow
 def test_a_mask_that_only_an_inner_module_gets_covers_the_layers_around_it(length, side, batch_first, frozen):
     model, rows = Tagger(batch_first), sentences(7, 3, 5, 4)
     model.embed.requires_grad_(not frozen)
@@ -197,6 +198,7 @@ class Translator(nn.Module):
 
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("length", [7, 9])
+@pytest.mark.mostly_slow
 def test_a_decoder_does_not_get_the_encoders_mask(length, apart):
     def translating(a, b):
         return lambda model: loss_at(model(a, b), b)

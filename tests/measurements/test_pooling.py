@@ -34,6 +34,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.mostly_slow
 def test_each_hook_and_pool_gives_the_float64_value_and_training_is_the_same(name, tmp_path):
     untouched, truth = (oracle.run_trial(LOOPS[name], mode, tmp_path) for mode in ("untouched", "oracle"))
     watched = oracle.run_trial(LOOPS[name], "watched", tmp_path, measure=definitions.EveryPool())

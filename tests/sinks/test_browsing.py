@@ -36,6 +36,7 @@ def sections(keys):
     return {key.partition("/")[0] for key in keys}
 
 
+@pytest.mark.slow
 def test_a_deep_model_shows_each_block_and_sends_every_tensor(run):
     step(model := encoder(30))
     logged = finished(run)
@@ -181,8 +182,8 @@ def test_a_block_with_a_gradient_that_is_all_nan_is_nan(run):
     model = encoder(2)
     model.layers[1].linear1.weight.register_hook(lambda grad: grad * math.nan)
     step(model)
-    row = finished(run).rows[0]
-    assert [math.isnan(row[f"block_grad_rms/layers.{i}"]) for i in range(2)] == [False, True]
+    logged = finished(run)
+    assert [math.isnan(logged.series(f"block_grad_rms/layers.{i}")[1]) for i in range(2)] == [False, True]
 
 
 def test_a_stage_of_one_block_is_a_block_too():

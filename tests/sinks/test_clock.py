@@ -77,6 +77,7 @@ def test_the_heatmap_draws_the_actor_to_the_end(with_transitions):
 
 @pytest.mark.parametrize("how", ["commit", "user's rows", "upload"])
 @pytest.mark.parametrize("with_transitions", [False, True])
+@pytest.mark.mostly_slow
 def test_wandb_keeps_the_step_numbers_and_draws_against_the_clock(how, with_transitions, run):
     if how == "upload":
         history, _ = td3(with_transitions, run=False)

@@ -87,6 +87,7 @@ STYLES = {
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("flush", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.mostly_slow
 def test_the_users_rows_never_move_and_no_sample_is_lost(style, flush, tmp_path):
     def users_rows(watched):
         model = mlp()
@@ -119,6 +120,7 @@ def test_a_key_that_the_user_logs_too_stays_theirs(run):
     assert [row["loss"] for row in logged.rows if "loss" in row] == [1, 2, 3, 4, 5] and "loss" not in logged.axes
 
 
+@pytest.mark.slow
 def test_a_long_backlog_is_thinned_with_one_notice_and_one_who_never_logs_is_told(run, monkeypatch):
     monkeypatch.setattr(limits, "MOST_SAMPLES", 20)
     with pytest.warns(TrackdiagWarning) as caught:

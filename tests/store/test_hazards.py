@@ -124,6 +124,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.mostly_slow
 def test_a_damaged_record_fails_the_check_and_is_set_aside_by_a_resume(damage, capsys):
     with watch(model := mlp(), dir="run", every=1, rules=False) as monitor:
         train(model, 30)

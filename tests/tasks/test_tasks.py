@@ -33,6 +33,7 @@ def train(*overrides):
     ],
     ids=["cartpole", "nearest_entity", "dodge", "world_model"],
 )
+@pytest.mark.mostly_slow
 def test_a_task_takes_two_steps_and_logs_its_own_keys(overrides, key):
     assert trackdiag_train(*overrides, "steps=2", "wandb.mode=disabled", "hydra.run.dir=run") == 0
     history = trackdiag.load("run")

@@ -127,6 +127,7 @@ def test_measure_takes_names(text, value):
 
 
 @pytest.mark.parametrize("target", ["LargePeak", "large_peak"])
+@pytest.mark.mostly_slow
 def test_a_custom_rule_is_built_from_its_target_and_survives_a_resume(target):
     rule = f"+diagnostics.rules.mine._target_={__name__}.{target}", "+diagnostics.rules.mine.above=1e6"
     assert trackdiag_train(*QUICK, f"+diagnostics.measure._target_={PEAK}", "diagnostics.strict=true", *rule) == 0
@@ -168,6 +169,7 @@ def test_a_measurement_from_a_file_and_added_keys_survive_a_resume():
         ("--config-name=nowhere", "nowhere"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_wrong_setting_gets_one_line_before_any_run_opens(override, words, capsys):
     assert trackdiag_train(*CUSTOM, override) == 2
     (message,) = capsys.readouterr().err.partition("trackdiag: error: ")[2].splitlines()
@@ -181,6 +183,7 @@ def test_none_is_null_unless_it_is_quoted():
     assert (values["wandb"]["name"], values["wandb"]["entity"], values["task"]["None"]) == ("None", None, 1)
 
 
+@pytest.mark.slow
 def test_none_is_null_in_a_sweep():
     assert each_job(lambda cfg: cfg.wandb.group, "-m", "wandb.group='None',None,a") == ["None", None, "a"]
     file = own_file(

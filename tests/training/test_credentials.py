@@ -20,6 +20,7 @@ def files_with(text):
 
 
 @pytest.mark.parametrize("written", ["${oc.env:TOKEN}", "${oc.env:TOKEN,null}"])
+@pytest.mark.mostly_slow
 def test_a_secret_from_the_environment_is_stored_nowhere_and_serves_a_resume(written, monkeypatch):
     monkeypatch.setenv("TOKEN", TOKEN)
     url = "+task.data.url='https://${task.data.hf_token}@host'"

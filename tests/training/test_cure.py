@@ -39,6 +39,7 @@ def test_it_rescues_the_readmes_collapsed_run(capsys):
     assert (first["overrides"], first["cured"]) == (["norm.placement=pre"], True) and first["metric"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_fault_that_comes_late_is_tried_from_the_checkpoint_before_it(capsys):
     job = *CUSTOM, *RUN, "optimizer=sgd", "checkpoint.every=20", "evaluate_every=5"
     assert trackdiag_train(*job, "steps=40") == 0

@@ -112,6 +112,7 @@ def linear():
     return nn.Linear(3, 1)
 
 
+@pytest.mark.slow
 def test_a_frames_columns_name_the_saliency_unless_it_is_turned_off():
     job = "task=custom", f"task.model._target_={__name__}.linear", f"task.data._target_={__name__}.frames"
     job = *job, "wandb.mode=disabled", "optimizer.lr=0.1", "steps=40"

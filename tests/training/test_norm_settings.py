@@ -37,6 +37,7 @@ def weights(folder):
         pytest.param(["task=cartpole"], ["norm.placement=none,pre"], 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_settings_of_a_sweep_really_differ_on_anyones_model(job, axes, distinct):
     assert trackdiag_train("-m", *job, *axes, *QUIET, "steps=3", "hydra.sweep.dir=sweep") == 0
     losses = {tuple(load(file.parent).series("train/loss").values) for file in Path("sweep").glob("*/record.sqlite")}
@@ -84,6 +85,7 @@ def test_a_released_run_compares_with_a_new_one_as_the_same_setting(capsys):
         (["norm.placement=none"], "norm.affine=false", "the model has no norm layers"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_an_override_that_does_nothing_is_named(job, override, why, capsys):
     assert trackdiag_train(*job, *QUIET, override, "steps=1") == 0
     assert f"warning: {override} has no effect on this task: {why}" in capsys.readouterr().err

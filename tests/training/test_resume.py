@@ -18,6 +18,7 @@ from trackdiag.training import Job, launch
 
 
 @pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_finished_run_is_extended_exactly_past_a_damaged_checkpoint(precision):
     job = *JOB, f"precision={precision}", "wandb.mode=disabled"
     assert trackdiag_train(*job, "steps=50", "hydra.run.dir=unbroken") == 0
@@ -38,6 +39,7 @@ def test_a_finished_run_is_extended_exactly_past_a_damaged_checkpoint(precision)
         (["hydra.run.dir=run", "seed=5"], "already holds a run"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_what_cannot_fit_a_run_is_refused_by_name_and_changes_nothing(overrides, words, capsys):
     assert trackdiag_train(*JOB, "+task.model.width=16", "steps=2", "wandb.mode=disabled", "hydra.run.dir=run") == 0
     before = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
@@ -124,6 +126,7 @@ def test_checkpoints_that_the_old_process_saves_while_the_new_one_starts_are_use
 
 
 @pytest.mark.parametrize("size", [0, 5000])
+@pytest.mark.mostly_slow
 def test_a_damaged_record_is_set_aside_and_training_goes_on(size):
     assert trackdiag_train(*QUICK, "steps=10", "hydra.run.dir=run") == 0
     os.truncate("run/record.sqlite", size)

@@ -68,6 +68,7 @@ def test_a_resumed_sweep_compares_as_an_unbroken_one(launcher, stop):
     assert all(file.read_bytes() == content for file, content in done.items())
 
 
+@pytest.mark.slow
 def test_a_sweeps_folder_is_not_written_over_and_its_settings_stay(capsys):
     job = "-m", *CUSTOM, "seed=0,1", "steps=1", "wandb.mode=disabled", "hydra.sweep.dir=sweep"
     assert trackdiag_train(*job) == 0

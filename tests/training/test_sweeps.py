@@ -42,6 +42,7 @@ def test_submitit_runs_it_locally():
 
 
 @pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+@pytest.mark.slow
 def test_jobs_that_crash_or_diverge_are_shown_and_the_others_go_on(capsys):
     options = "optimizer=sgd", "optimizer.lr=-1,1e30,0.1", "steps=4", "wandb.mode=disabled", "hydra.sweep.dir=sweep"
     assert trackdiag_train("-m", *options) == 2

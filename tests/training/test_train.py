@@ -82,6 +82,7 @@ def test_a_multirun_is_one_group_named_by_what_differs(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.mostly_slow
 def test_a_users_own_model_data_and_loss(precision):
     options = "+task.model.width=32", "optimizer=sgd", "steps=60", "checkpoint.every=10", "checkpoint.keep=2"
     assert trackdiag_train(*CUSTOM, *options, f"precision={precision}", "clip_grad_norm=1", "hydra.run.dir=run") == 0
@@ -113,6 +114,7 @@ def test_a_users_own_model_data_and_loss(precision):
         ("steps", "missing EQUAL"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_bad_input_gets_one_short_message_and_leaves_nothing(override, words, capsys, tmp_path):
     assert trackdiag_train(override) == 2
     message = capsys.readouterr().err.partition("trackdiag: error: ")[2]

@@ -33,6 +33,7 @@ def config_of(content, *overrides):
     ],
     ids=["bom", "crlf", "python spellings", "lines above the package line"],
 )
+@pytest.mark.mostly_slow
 def test_a_file_as_it_is_saved_gives_the_clean_result(content):
     assert config_of(content) == config_of(CLEAN.encode()) != 2
 

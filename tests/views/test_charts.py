@@ -17,6 +17,7 @@ from trackdiag.views.plots import heatmaps, lines
 
 
 @pytest.mark.parametrize("kind", specs.KINDS)
+@pytest.mark.mostly_slow
 def test_each_preset_is_valid_vega_lite(kind):
     alt.LayerChart.from_dict(specs.preset(kind), validate=True)
     assert specs.preset(kind)["data"] == {"name": "wandb"} and not {"id", "name"} & set(specs.columns(kind))

@@ -110,6 +110,7 @@ def test_the_picker_draws_the_magnitudes_that_wandb_gets_and_none_for_a_first_re
     assert show("old").locator("#chart-distribution").is_visible() and page.locator("#chart-magnitudes").is_hidden()
 
 
+@pytest.mark.slow
 def test_names_stay_text_everywhere(show):
     model = nn.Sequential()
     model.add_module(HOSTILE, nn.Linear(6, 3))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from trackdiag.conversion.layers import Layout, new_norm
+import trackdiag
 
 
 def make_norm(width: int, kind: str, affine: bool) -> nn.Module:
     if kind == "rms":
         return nn.RMSNorm(width, elementwise_affine=affine)  # with torch's default eps, which follows the dtype
-    return new_norm(kind, Layout((width,)), affine=affine)
+    holder = nn.Sequential(nn.LayerNorm(width, elementwise_affine=affine))
+    trackdiag.convert_norms(holder, kind=kind)  # type: ignore[arg-type]
+    return holder[0]
 
 
 def make_qk_norm(head_width: int, kind: str, affine: bool) -> nn.Module:
