@@ -20,12 +20,13 @@ gc.set_threshold(100_000)  # see support/site/sitecustomize.py
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that is marked `mostly_slow`, every fourth case is quick."""
+    """Applies the markers `mostly_slow` and `sampled`, which pyproject.toml describes."""
     seen = collections.Counter()
     for item in items:
-        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+        is_sampled = item.get_closest_marker("sampled") and not os.environ.get("TRACKDIAG_TEST_ALL")
+        if is_sampled or (item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow")):
             if seen[item.function] % 4:
-                item.add_marker(pytest.mark.slow)
+                item.add_marker(pytest.mark.skip("TRACKDIAG_TEST_ALL=1 runs it") if is_sampled else pytest.mark.slow)
             seen[item.function] += 1
 
 

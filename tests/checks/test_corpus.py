@@ -46,6 +46,7 @@ NAMED = {
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.sampled
 def test_a_healthy_program_has_no_finding(name):
     if HEALTHY[name].slow and not os.environ.get("TRACKDIAG_TEST_HUB"):
         pytest.skip("it downloads a model or trains an agent; set TRACKDIAG_TEST_HUB=1")
@@ -53,6 +54,7 @@ def test_a_healthy_program_has_no_finding(name):
 
 
 @pytest.mark.parametrize("name", TWINS)
+@pytest.mark.sampled
 def test_a_fixed_twin_has_no_finding(name):
     assert findings_of(lambda watch: TWINS[name].train(False, watch), seed=0) == []
 

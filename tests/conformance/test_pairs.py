@@ -13,6 +13,7 @@ POSSIBLE = [pair for pair in PAIRS if loops.possible(set(pair))]
 
 @pytest.mark.parametrize("habits", POSSIBLE, ids="+".join)
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_pair(habits, tmp_path, monkeypatch):
     monkeypatch.setenv("TRACKDIAG_REDUCER", ("fused", "plain")[POSSIBLE.index(habits) % 2])
     check(loops.with_habits(*habits), tmp_path)

@@ -139,6 +139,7 @@ def test_a_model_that_only_grows_confident_has_no_logit_drift():
         ("pre", True, (0.95, 1), ""),
     ],
 )
+@pytest.mark.sampled
 def test_each_way_to_lose_plasticity_is_named(placement, project, accuracies, words, seed):
     torch.manual_seed(seed)
     task = plasticity.RedrawnLabels(plasticity.mlp(placement=placement), project=project)

@@ -132,4 +132,6 @@ def test_distilgpt2_gives_the_same_numbers_however_it_is_padded():
                     first.tensors[signal].column(column), 2e-3
                 )
         measured = {key: value for key, value in first.scalars.items() if "/transformer.h." in key}
-        assert {key: report.scalars[key] for key in measured} == pytest.approx(measured, 1e-3)
+        for key, value in measured.items():  # rounding decides whether a gradient near zero counts as lost
+            least = 1e-3 if key.startswith("underflow_share/") else 1e-12
+            assert report.scalars[key] == pytest.approx(value, rel=1e-3, abs=least), key

@@ -68,7 +68,8 @@ def test_with_a_login_the_run_is_online_and_each_preset_renders_from_its_own_tab
 
 @pytest.mark.slow
 def test_a_users_metrics_become_custom_charts_on_presets_that_fit_them(stand_in):
-    code = "import wandb, tests.support.measured as m\nwith wandb.init(project='p'): m.measured_run('run', commit=True)"
+    code = "import torch, wandb, tests.support.measured as m\ntorch.manual_seed(0)\n"
+    code += "with wandb.init(project='p'): m.measured_run('run', commit=True)"
     forked("-c", code, charts=True, **stand_in.variables)
     views = assert_each_view_renders(stand_in)
     kinds = {name: views[f"views/{name}"]["panelDefId"].split("-")[-2].removesuffix("_by_run") for name in METRICS}

@@ -127,6 +127,7 @@ def test_a_frames_columns_name_the_saliency_unless_it_is_turned_off():
 def test_a_hugging_face_model_trains_on_its_own_loss(capsys):
     model, data = their_models.bert().eval(), their_models.tokens()
     task = started(model, data, nn.MSELoss())
+    task.loss(1)
     assert model.training
     ids, labels = (torch.tensor([example[key] for example in data["validation"]]) for key in ("input_ids", "label"))
     own = model.eval()(ids, labels=labels)

@@ -177,7 +177,7 @@ def test_runs_of_different_models_and_lengths_compare(show):
     Path("runs/junk/record.sqlite").write_text("not a database" * 20)
     page = show("runs")
     assert "No setting is clearly best" in page.inner_text(".headline")
-    assert "1 unreadable" in page.inner_text("table")
+    assert "1 unreadable" in page.inner_text("section:has-text('Settings, best first') table")
     assert "run=short" in page.text_content("#chart-sweep_loss") and "run=deep" in page.text_content(
         "#chart-sweep_grad_rms_last"
     )
