@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from rich.text import Text
 
 import trackdiag
-from tests.support.toy import CUSTOM, trackdiag_train
+from tests.support.toy import CUSTOM, ROOT, trackdiag_train
 from trackdiag.training import Job, launch
 from trackdiag.training.config import schema
 from trackdiag.training.config.argument_types import typed
@@ -65,6 +65,12 @@ def own_file(group, text):
     Path("own", group).mkdir(parents=True)
     Path("own", group, "mine.yaml").write_text(f"# @package _global_\n{text}")
     return f"{group}=mine", "--config-dir", "own"
+
+
+def test_every_setting_that_came_after_the_first_release_has_a_default_in_the_schema():
+    """A user's copy of the released config.yaml lacks them, and so does the one that an old sweep resumes with."""
+    released = json.loads((ROOT / "tests/fixtures/v1/run.json").read_text())["config"]
+    assert OmegaConf.missing_keys(OmegaConf.merge(schema.Config, released)) == set()
 
 
 def test_help_lists_every_task_sweep_and_choice_of_norm_and_five_examples(capsys):

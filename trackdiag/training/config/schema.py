@@ -94,7 +94,7 @@ class Wandb:
     group: str | None
     name: str | None
     tags: list[str]
-    workspace: bool
+    workspace: bool = True  # a user's copy of config.yaml may lack it
 
 
 @dataclass
