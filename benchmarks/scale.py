@@ -113,23 +113,8 @@ def samples(count=100_000):
                 )
 
 
-def page():
-    from trackdiag.cli import main
-
-    model, step = stack(500)
-    with trackdiag.watch(model, every=1, run=False, dir="page") as monitor:
-        for _ in range(500):
-            step(monitor)
-    began = time.perf_counter()
-    main(["report", "page"])
-    print(
-        f"page for 1,000 tensors x 500 samples: {time.perf_counter() - began:.1f} s, "
-        f"{Path('page/report.html').stat().st_size / 1e6:.1f} MB"
-    )
-
-
 def main():
-    parts = {part.__name__: part for part in (unsampled, tensors, samples, page)}
+    parts = {part.__name__: part for part in (unsampled, tensors, samples)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART", help=", ".join(parts))
     names = parser.parse_args().parts

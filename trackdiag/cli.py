@@ -41,6 +41,12 @@ def _report(options: argparse.Namespace) -> None:
     print(printable(page.absolute()))
 
 
+def _view(options: argparse.Namespace) -> None:
+    from trackdiag.views.page.server import serve
+
+    serve(options.dirs, options.port)
+
+
 def _compare(options: argparse.Namespace) -> None:
     from trackdiag.analysis.comparison import Comparison
     from trackdiag.store.runs import find_runs
@@ -138,6 +144,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
     report.add_argument("-o", "--output", metavar="FILE", help="by default report.html, or comparison.html, in DIR")
     report.set_defaults(command=_report)
+
+    view = commands.add_parser("view", help="serve that page live on this machine, with nothing thinned")
+    view.add_argument("dirs", nargs="+", metavar="DIR", help="a watch dir, a run folder, or a folder of them")
+    view.add_argument("--port", type=int, metavar="N", help="by default 8770, or any free one if that is taken")
+    view.set_defaults(command=_view)
 
     compare = commands.add_parser("compare", help="say what effect each factor of a sweep had, and what goes with it")
     compare.add_argument("dirs", nargs="+", metavar="DIR", help="a sweep's folder, or several run folders")

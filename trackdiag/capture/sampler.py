@@ -58,7 +58,7 @@ class Sampler:
         self._layers, self._options, self._measurer, self._notices = layers, options, measurer, notices
         self._on_step = on_step
         self._counter, self._groups = StepCounter(layers), Groups(layers)
-        self._schedule = Schedule(layers, optimizers, options.every, self._counter)
+        self._schedule = Schedule(layers, optimizers, options.every, options.total_steps, self._counter)
         self._collector = SampleCollector(self._is_whole, on_sample)
         self.loss_scale = LossScale(options.scaler)
         self._reader: StepReader | None = None  # of the running step, if that is sampled
@@ -78,6 +78,11 @@ class Sampler:
     def abandoned(self) -> bool:
         """Whether every optimizer that stepped the model is gone."""
         return bool(self._steps.optimizers) and not any(tracked.alive for tracked in self._steps.optimizers)
+
+    @property
+    def took_an_extra_sample(self) -> bool:
+        """Whether step `total_steps` was sampled only because it is the last."""
+        return self._schedule.took_an_extra_sample
 
     def close(self) -> None:
         self._steps.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,12 +40,14 @@ class TrackdiagCallback(Watcher, Callback):
         runs = [logger.experiment for logger in trainer.loggers if isinstance(logger, WandbLogger)]
         self._losses: list[Any] = []
         entry = self._entry_in(self._kept, trainer.global_step)
+        total = trainer.estimated_stepping_batches
         self._begin(
             pl_module,
             getattr(trainer.precision_plugin, "scaler", None),
             _counts(trainer) if entry is None else (),
             entry,
             run=runs[0] if runs and trainer.is_global_zero else None,
+            total_steps=int(total) if 0 < total < math.inf else None,
         )
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

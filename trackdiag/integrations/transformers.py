@@ -50,7 +50,8 @@ class TrackdiagCallback(Watcher, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _end_crashed_watches()
         entry = self._entry_in(state.stateful_callbacks.get(CHECKPOINT_KEY, {}), state.global_step)
-        self._begin(kwargs["model"], getattr(kwargs.get("optimizer"), "scaler", None), [state.global_step], entry)
+        scaler = getattr(kwargs.get("optimizer"), "scaler", None)
+        self._begin(kwargs["model"], scaler, [state.global_step], entry, total_steps=state.max_steps or None)
         self._losses: list[Tensor] = []
         self._state = state  # each call of `train` makes a new one
         # No event shows a callback a step's loss, or comes just before a checkpoint. Two public methods do.

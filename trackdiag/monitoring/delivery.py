@@ -60,7 +60,7 @@ class Delivery:
         if self._record is None:
             return
         try:
-            if self._record.resume(state["step"], state.get("record"), state.get("findings")):
+            if self._record.resume(state["step"], state.get("record"), state.get("findings"), state.get("kept")):
                 history = self._record.read()
                 # The steps before the resume may hold metrics that are no longer measured.
                 now = {metric["name"] for metric in self._meta["metrics"]}

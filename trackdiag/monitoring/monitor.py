@@ -34,6 +34,7 @@ from trackdiag.diagnosis.selection import chosen_rules, declared_charts
 from trackdiag.measurements.catalog import chosen_measurements
 from trackdiag.measurements.probes import checked_probes, run_probe
 from trackdiag.monitoring.delivery import Delivery
+from trackdiag.monitoring.last_sample import LastSample
 from trackdiag.monitoring.loss_alarm import LossAlarm
 from trackdiag.monitoring.options import WatchOptions
 from trackdiag.monitoring.work_queue import WorkQueue
@@ -82,6 +83,7 @@ class Monitor:
         rules = chosen_rules(options.rules)
         measurer = Measurer(chosen_measurements(options.measure, options.attention, tuple(options.signals)), notices)
         self._has_rules, self._alarm, self._losses = bool(rules), LossAlarm(), deque[tuple[int, Logged]](maxlen=8)
+        self._last, self._measurer = LastSample(options.total_steps, options.every), measurer
         self._logs_mid_step = False
         self._logged_at: tuple[int, frozenset[str]] = 0, frozenset()
         self._wandb: WandbSink | None = None
@@ -237,6 +239,7 @@ class Monitor:
             "wandb": {} if self._wandb is None else self._wandb.state_dict(),
             **self._delivery.state_dict(),
             **self._sampler.state_dict(),
+            **self._last.state_dict(self.step),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -250,6 +253,7 @@ class Monitor:
         if not isinstance(state, Mapping) or "version" not in state:
             raise InputError("this is not the state_dict of a trackdiag Monitor")
         refuse_newer("this state_dict", "monitor", state["version"], STATE_VERSION)
+        state = self._last.resumed(state)
         self._sampler.load_state_dict(state)
         if self._inspector is not None:
             self._inspector.resume(state["step"])
@@ -259,6 +263,7 @@ class Monitor:
         step, keys, self._logs_mid_step = state.get("logged", (0, (), False))
         self._logged_at = step, frozenset(keys)
         self._alarm.load_state_dict(state["alarm"])
+        self._prepare_for_the_last_sample(state["step"])
 
     def mark_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Note that a checkpoint was saved at this step, so that charts can show it.
@@ -288,7 +293,7 @@ class Monitor:
                 self._queue.put(self._delivery.leave_join)
         finally:
             self._step, self._sampler, self._probes = sampler.step, None, []
-            del self._model, self._joins
+            del self._model, self._joins, self._measurer
             atexit.unregister(self.close)
             self._queue.put(functools.partial(self._delivery.close, self._step))
             self._queue.close()
@@ -371,8 +376,11 @@ class Monitor:
             self._inspector.stepped(step)
         if self._ranks.rank and self._sampler is not None:  # rank 0 may be waiting for it
             self._sampler.send_early()
+        if step == self._last.step and self._sampler is not None and not self._sampler.took_an_extra_sample:
+            self._last.forget()
         for probe in self._probes:
             due = is_due(step, self._every) if probe.every is None else step % probe.every == 0
+            due |= self._last.is_now(step) and probe.every is None
             if due and not self._forked():
                 try:
                     scalars, attributions = run_probe(probe, self._model)
@@ -382,6 +390,14 @@ class Monitor:
                     report = Report(step, withheld={probe.name: reason.text})
                 self._find_run(for_a_sample=True)
                 self._queue.put(functools.partial(self._delivery.report, report))
+                if probe.every is not None:
+                    self._last.keep(report)
+        self._prepare_for_the_last_sample(step)
+
+    def _prepare_for_the_last_sample(self, step: int) -> None:
+        if self._last.comes_after(step) and self._sampler is not None and not self._forked():
+            self._queue.wait()
+            self._last.remember(self._measurer.state_dict(), len(self.findings))
 
     def _drain(self) -> None:
         if self._sampler is not None:

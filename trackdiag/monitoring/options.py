@@ -38,6 +38,12 @@ class WatchOptions:
     """
 
     every: int = _option(50, "Sample optimizer steps 1, 2, 4 and so on below this number, and then its multiples.")
+    total_steps: int | None = _option(
+        None,
+        "The number of the last optimizer step, which is then sampled too. A resume that extends the run drops that "
+        "extra sample from the record. The trainer and the callbacks set this for you.",
+        plain=False,
+    )
     signals: str | Iterable[str] = _option(SIGNALS, "Which of the five signals to measure.")
     histograms: bool = _option(True, "Whether to record a histogram of each tensor beside its statistics.")
     include: str | Iterable[str] | None = _option(
@@ -126,10 +132,9 @@ class WatchOptions:
                 object.__setattr__(self, field.name, tuple(value))
             if field.type == "bool" and not isinstance(value, bool):
                 raise TypeError(f"{field.name} must be True or False, not {value!r}")
-        if isinstance(self.every, bool) or not isinstance(self.every, int):
-            raise TypeError(f"every must be a whole number of optimizer steps, not {self.every!r}")
-        if self.every < 1:
-            raise InputError(f"every must be 1 or more, not {self.every}")
+        _check_steps("every", self.every)
+        if self.total_steps is not None:
+            _check_steps("total_steps", self.total_steps)
         if not isinstance(self.update_budget_mb, numbers.Real) or not self.update_budget_mb > 0:
             raise InputError(f"update_budget_mb must be a number above 0, not {self.update_budget_mb!r}")
         if not (isinstance(self.mask, bool) or callable(self.mask)):
@@ -153,6 +158,13 @@ class WatchOptions:
         has_rules = bool(chosen_rules(self.rules))
         if self.keep_batches and not (self.checks and has_rules):
             raise InputError("keep_batches=True needs the checks, which checks=False and rules=False turn off")
+
+
+def _check_steps(name: str, steps: Any) -> None:
+    if isinstance(steps, bool) or not isinstance(steps, int):
+        raise TypeError(f"{name} must be a whole number of optimizer steps, not {steps!r}")
+    if steps < 1:
+        raise InputError(f"{name} must be 1 or more, not {steps}")
 
 
 def _check_sink(sink: Any) -> None:

@@ -8,7 +8,7 @@ import json
 import sqlite3
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,10 @@ class RecordSink:
                 self._lock.release()
                 raise InputError(f"cannot write to the folder {folder}: {error}") from None
 
-    def resume(self, step: int, id_: str | None, findings: int | None) -> bool:
+    def resume(self, step: int, id_: str | None, findings: int | None, kept: Collection[str] | None = None) -> bool:
         """Go on with the record that is there, as it was at `step`, when it had that many `findings`.
 
+        With `kept`, the sample of that step is dropped, except for the probes' results of those names.
         One that is damaged or is another run's is set aside for a new one, and the result is then False.
         """
         self.id = id_ or self.id
@@ -56,6 +57,7 @@ class RecordSink:
                 ids = [json.loads(text) for (text,) in earlier.query("SELECT value FROM meta WHERE key = 'id'")]
                 names = earlier.query("SELECT * FROM names")
                 found = earlier.query("SELECT * FROM findings WHERE step <= ? ORDER BY rowid", step)
+                unsampled = {} if kept is None else _without_the_sample(earlier, step, kept)
         except DamagedRecord:
             self._start_again("a damaged record")
             return False
@@ -66,7 +68,9 @@ class RecordSink:
         self._writer = self._writer or RecordWriter(self.path)
         self._ids = {(kind, name): number for number, kind, name in names}
         # The last look at a run that was stopping saw less than the next sample will, so its findings go.
-        self._cut_after, self._rows["findings"] = step, found[:findings]
+        self._cut_after, self._rows["findings"] = step - (kept is not None), found[:findings]
+        for table, rows in unsampled.items():
+            self._rows[table] += rows
         self.flush()
         return True
 
@@ -157,3 +161,21 @@ class RecordSink:
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.close()
+
+
+def _without_the_sample(record: Database, step: int, kept: Collection[str]) -> dict[str, list[Any]]:
+    """The rows of one step, by table, without what a sample wrote."""
+
+    def rows(table: str) -> list[Any]:
+        return record.query(f"SELECT * FROM {table} WHERE step = ?", step)
+
+    names = set(map(storable, kept))
+    return {
+        "logged": rows("logged"),
+        "checkpoints": rows("checkpoints"),
+        "meta": record.query("SELECT * FROM meta WHERE key GLOB ? ORDER BY rowid", observations.keys_at(step)),
+        "reports": rows("reports") if kept else [],
+        "scalars": [row for row in rows("scalars") if record.name(row[1])[1] in names],
+        "attributions": [row for row in rows("attributions") if row[1] in names],
+        "notes": [row for row in rows("notes") if row[2] in names],
+    }

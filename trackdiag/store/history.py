@@ -304,6 +304,10 @@ def what_was_checked(history: History) -> str:
     return all_clear(history._observations, len(history.sample_steps()))
 
 
+def database_of(history: History) -> Database:
+    return history._database
+
+
 def timeline_of(history: History) -> Timeline:
     return history._timeline
 

@@ -20,6 +20,11 @@ def to_meta(observation: Observation) -> dict[str, Any]:
     return {f"{_OBSERVATION}{observation.step}/{fingerprint(json.dumps(fields))}": fields}
 
 
+def keys_at(step: int) -> str:
+    """A glob on the keys of one step's observations."""
+    return f"{_OBSERVATION}{step}/*"
+
+
 def source_key(rule: str, severity: str, where: str) -> str:
     return f"{_SOURCE}{rule}/{severity}/{where}"
 

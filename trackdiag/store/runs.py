@@ -94,6 +94,12 @@ def _run_folders(folder: Path, depth: int = 0) -> Iterator[Path]:
 
 def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Each path is a record, a watch dir, a run folder, or a folder with those below it."""
+    places = find_places(paths)
+    return [read_run(place, alone=len(places) == 1) for place in places]
+
+
+def find_places(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+    """The folder, or the record's own file, of each run that `find_runs` would read."""
     places: dict[Path, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
@@ -104,10 +110,11 @@ def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
         places |= {place.resolve(): place for place in found}
     if len(places) > MOST_RUNS:
         raise InputError(f"that is {len(places)} runs, and a page compares at most {MOST_RUNS}; name fewer folders")
-    return [_read(place, alone=len(places) == 1) for place in places.values()]
+    return list(places.values())
 
 
-def _read(place: Path, alone: bool) -> Run:
+def read_run(place: Path, alone: bool) -> Run:
+    """A run that cannot be read raises if it is `alone`, and otherwise says so in its status."""
     try:
         recorded = place.is_file() or (place / FILE_NAME).exists()
         folder = place.parent if place.name == FILE_NAME else place

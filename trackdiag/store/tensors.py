@@ -28,6 +28,24 @@ def tables_at(database: Database, step: int, histograms: bool) -> dict[str, Stat
     return {signal: _table(database, rows, histograms) for signal, rows in by_signal.items() if rows}
 
 
+def tensor_ids(database: Database) -> dict[tuple[str, str], int]:
+    """The id of each tensor, by its signal and name, in the order in which they were first measured."""
+    return {
+        (kind, name): id_ for id_, kind, name in database.query("SELECT * FROM names ORDER BY id") if kind in SIGNALS
+    }
+
+
+def samples_of(
+    database: Database, ids: Sequence[int], steps: Sequence[int]
+) -> tuple[list[tuple[int, int]], StatsTable]:
+    """Some tensors at some steps: the (step, id) of each row that exists, and a table of those rows."""
+    wanted = " AND ".join(
+        f"{column} IN ({','.join(map(str, own))})" for column, own in (("step", steps), ("name", ids))
+    )
+    rows = database.query(f"SELECT {_STATS} FROM stats {_join(database, True)} WHERE {wanted} ORDER BY step")
+    return [row[:2] for row in rows], _table(database, rows, histograms=True)
+
+
 def quantile_series(database: Database, id_: int, q: float) -> Series:
     """A quantile of one tensor's magnitudes, without the steps at which they were not counted."""
     # Rows are stored by step. Going through `reports` finds one name's without reading all the others'.
@@ -49,7 +67,7 @@ def _join(database: Database, wanted: bool) -> str:
 
 
 def _table(database: Database, rows: Sequence[Any], histograms: bool) -> StatsTable:
-    numbers = np.array([row[2:13] for row in rows], dtype=np.float64)
+    numbers = np.array([row[2:13] for row in rows], dtype=np.float64).reshape(-1, 11)
     numbers[:, 10] *= histograms
     counts = _counts([row[12:14] for row in rows], BINS * histograms)
     octaves = _counts([row[15:17] for row in rows], OCTAVES * histograms)

@@ -54,6 +54,7 @@ class Panel:
             rows is left out.
         on_page: Whether the page shows it.
         in_wandb: Whether it is sent to W&B.
+        at_a_step: Whether it shows one sample. On the page, it then follows the step that the reader chooses.
     """
 
     key: str
@@ -64,6 +65,7 @@ class Panel:
     plot: Callable[[Any], Plot]
     on_page: bool = True
     in_wandb: bool = True
+    at_a_step: bool = False
 
     def chart(self, plot: Plot) -> Chart:
         """This panel with the rows of `plot` in it."""
@@ -86,6 +88,20 @@ def _layer_panel(column: str, section: str, doc: str) -> Panel:
     texts = {"title": f"{title} (log scale)", "y": _DEPTH, "value": unit}
     plot = partial(heatmaps.layer_heatmap, column)
     return Panel(key=column, section=section, doc=doc, kind="heatmap", texts=texts, plot=plot)
+
+
+def block_panel(column: str) -> Panel:
+    """The map of the model with which the page opens."""
+    title, unit = _COLUMNS[column]
+    return Panel(
+        key=f"block_{column}",
+        section="Overview",
+        doc="A row for each block of the model. Click a cell to see that block's tensors at that step.",
+        kind="heatmap",
+        texts={"title": f"{title} by block (log scale)", "y": _BLOCKS, "value": unit},
+        plot=partial(heatmaps.block_heatmap, column),
+        in_wandb=False,
+    )
 
 
 # The page shows these in its picker, for whichever tensor the reader chooses.
@@ -127,10 +143,11 @@ PANELS = [
     Panel(
         key="gradient_flow",
         section="Gradients",
-        doc="Each layer's gradient RMS at the last sample, where a steady slope means that it vanishes or explodes.",
+        doc="Each layer's gradient RMS at one sample, where a steady slope means that it vanishes or explodes.",
         kind="profile",
         texts={"title": "Gradient RMS by depth", "x": _DEPTH, "y": "RMS (log scale)"},
         plot=partial(lines.profile, "grad_rms"),
+        at_a_step=True,
     ),
     *TENSOR_PANELS,
 ]
@@ -145,7 +162,7 @@ MODEL_CURVES = {
 
 def curve_panel(key: str, x: str = _STEP) -> Panel:
     """The curve of a logged key, or of one of `MODEL_CURVES`. W&B draws scalars itself, so it is not sent there."""
-    doc, log = MODEL_CURVES.get(key, ("A scalar through training, with any checkpoints marked.", False))
+    doc, log = MODEL_CURVES.get(key, ("A value that you logged, with any checkpoints marked.", False))
     return Panel(
         key=key,
         section="Policy" if key.startswith("policy/") else "Overview",
@@ -185,6 +202,7 @@ def attribution_panels(name: str) -> list[Panel]:
             kind="bars",
             texts={"title": name, "x": "score", "y": "feature"},
             plot=partial(attributions.bars, name),
+            at_a_step=True,
         ),
         panel(
             key=f"{name}_image",
@@ -192,12 +210,18 @@ def attribution_panels(name: str) -> list[Panel]:
             kind="image",
             texts={"title": name},
             plot=partial(attributions.image, name),
+            at_a_step=True,
         ),
         panel(
             key=f"{name}_by_step",
-            doc="How the scores of the top features changed through training, with negative scores drawn as zero.",
-            kind="heatmap",
-            texts={"title": f"{name} through training", "y": "feature, by final rank", "value": "score (log scale)"},
+            doc="The top features through training, and those that led earlier. A colour is a score over the highest "
+            "score of its step, and negative scores are drawn as zero.",
+            kind="linear_heatmap",
+            texts={
+                "title": f"{name} through training",
+                "y": "feature, by final rank",
+                "value": "score / the step's highest",
+            },
             plot=partial(attributions.by_step, name),
         ),
     ]
@@ -322,10 +346,15 @@ def draw(panels: Iterable[Panel], source: RunSource | SweepSource) -> list[Chart
     return [chart for chart in charts if chart.rows]
 
 
-def sweep_charts(comparison: Comparison) -> list[Chart]:
-    """The charts that compare runs: the effects, the ranking key and the losses, the profiles, and every metric."""
-    sweep = SweepSource(comparison)
+def sweep_panels(sweep: SweepSource) -> list[Panel]:
+    """The panels that compare runs: the effects, the ranking key and the losses, the profiles, and every metric."""
+    comparison = sweep.comparison
     keys = dict.fromkeys(filter(None, (comparison.metric, *(loss_key(run.logged) for run in comparison.runs))))
     curves = map(sweep_curve_panel, list(keys)[:MOST_SWEEP_CURVES])
     drawn = (metric for metric in sweep.metrics if metric.chart != "none")
-    return draw([EFFECTS_PANEL, *curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)], sweep)
+    return [EFFECTS_PANEL, *curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)]
+
+
+def sweep_charts(comparison: Comparison) -> list[Chart]:
+    sweep = SweepSource(comparison)
+    return draw(sweep_panels(sweep), sweep)

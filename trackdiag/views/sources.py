@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from trackdiag.analysis.comparison import Comparison
 from trackdiag.analysis.depth import Depth
 from trackdiag.core.clock import When, merged
+from trackdiag.core.groups import grouped_series
 from trackdiag.core.metrics import Metric
-from trackdiag.core.records import FeatureScores, Report, TensorStats
+from trackdiag.core.records import FeatureScores, Report, Series, TensorStats
 from trackdiag.diagnosis.engine import charts_by_rule
 from trackdiag.store.history import History, part_at, timeline_of
 from trackdiag.views import tables
 
-MOST_COLUMNS = 60
+MOST_COLUMNS, MOST_POINTS = 60, 400
 MOST_SETTINGS, MOST_SEEDS = 24, 5
 _MOST_HISTOGRAMS = 30
 _MOST_SWEEP_ROWS = 9000  # W&B cuts a table at 10,000
+
+
+class Window(NamedTuple):
+    """A range of steps, with both of its ends."""
+
+    first: float = 0
+    last: float = math.inf
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self != WHOLE_RUN
+
+    def holds(self, step: int) -> bool:
+        return self.first <= step <= self.last
+
+    def of(self, series: Series) -> Series:
+        inside = (self.first <= series.steps) & (series.steps <= self.last)
+        return Series(series.steps[inside], series.values[inside])
+
+
+WHOLE_RUN = Window()
 
 
 class RunSource:
@@ -27,22 +51,62 @@ class RunSource:
     Attributes:
         record: The whole record.
         name: The run's name.
-        steps: The steps of the shared clock that charts show.
+        points: How many points a curve may have.
+        window: The first and the last step that charts may show.
+        samples: The steps of the shared clock, in that window, at which the model was sampled.
+        steps: Those of them that charts show.
     """
 
-    def __init__(self, record: History, name: str) -> None:
-        self.record, self.name = record, name
+    def __init__(self, record: History, name: str, points: int = MOST_POINTS) -> None:
+        self.record, self.name, self.points = record, name, points
         self.timeline = timeline_of(record)
         self._moments: dict[int, list[When]] = defaultdict(list)
         for moment in self.timeline.moments(record.sample_steps()):
             self._moments[moment.clock].append(moment)
-        steps = list(self._moments)
+        self._choose_steps(WHOLE_RUN)
+
+    def _choose_steps(self, window: Window) -> None:
+        self.window = window
+        self.samples = steps = [step for step in self._moments if window.holds(step)]
         # The first samples and the steps of findings always stay, since that is where runs go wrong.
-        kept = {*steps[:8], *sorted({finding.step for finding in record.findings}.intersection(steps))[:8]}
+        kept = {*steps[:8], *sorted({finding.step for finding in self.record.findings}.intersection(steps))[:8]}
         # Thinning must not leave out a network that is sampled at steps of its own.
-        lagging = [step for step, own in self._moments.items() if own[0].step != step]
-        kept |= set(tables.thinned(lagging, MOST_COLUMNS // 3))
-        self.steps = sorted(kept | set(tables.thinned(steps, MOST_COLUMNS - len(kept))))
+        lagging = [step for step in steps if self._moments[step][0].step != step]
+        kept |= set(self._spread(lagging, MOST_COLUMNS // 3))
+        is_whole = len(steps) <= MOST_COLUMNS
+        self.steps = steps if is_whole else sorted(kept | set(self._spread(steps, MOST_COLUMNS - len(kept))))
+
+    def _spread(self, steps: list[int], most: int) -> list[int]:
+        return tables.thinned(steps, most)
+
+    def within(self, window: Window) -> Self:
+        """The same run, with as many samples again spent on a part of it."""
+        if window == self.window:
+            return self
+        narrowed = self._copy()
+        narrowed._choose_steps(window)
+        return narrowed
+
+    def at(self, step: int) -> Self:
+        """The same run as it stood at one sample, for the charts of a single step."""
+        stopped = self._copy()
+        earlier = [own for own in self.steps if own < step] if self.timeline.lagging_steps() else []
+        stopped.window, stopped.steps = Window(last=step), [*earlier, step]
+        return stopped
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        for name in ("reports", "latest", "layer_tables", "block_values", "largest_tensor", "largest_tensor_stats"):
+            vars(other).pop(name, None)
+        return other
+
+    def own_steps(self, step: int) -> list[int]:
+        """The optimizers' own step numbers at one step of the shared clock."""
+        return [moment.step for moment in self._moments[step]]
+
+    def series(self, key: str) -> Series:
+        """One scalar in the window, by the shared clock."""
+        return self.window.of(self.record.series(key, x="clock"))
 
     def report(self, step: int, histograms: bool) -> Report:
         """All that was measured at one step of the shared clock."""
@@ -70,6 +134,11 @@ class RunSource:
         """The layer table at each of `steps`."""
         return {step: tables.layer_rows(report) for step, report in self.reports.items()}
 
+    @functools.cached_property
+    def block_values(self) -> dict[int, dict[str, float]]:
+        """The values by block and by role at each of `steps`."""
+        return {step: grouped_series(report) for step, report in self.reports.items()}
+
     def has_scalar(self, key: str) -> bool:
         """Whether `key` was logged, or is among the scalars of a sample that is drawn."""
         return key in self.record.logged or any(key in report.scalars for report in self.reports.values())
@@ -85,11 +154,13 @@ class RunSource:
 
     def attribution(self, name: str) -> dict[int, FeatureScores]:
         """An attribution's scores at an even spread of its steps."""
-        steps = tables.thinned(self.attribution_steps[name], MOST_COLUMNS)
+        steps = tables.thinned(list(filter(self.window.holds, self.attribution_steps[name])), MOST_COLUMNS)
         return {step: self.record.attributions(step)[name] for step in steps}
 
     def last_attribution(self, name: str) -> tuple[int, FeatureScores]:
-        step = self.attribution_steps[name][-1]
+        """The last scores up to the window's end, or the first if there are none that early."""
+        steps = self.attribution_steps[name]
+        step = max((own for own in steps if own <= self.window.last), default=steps[0])
         return step, self.record.attributions(step)[name]
 
     @functools.cached_property
@@ -119,10 +190,11 @@ class SweepSource:
         lines: For each run that is drawn, its setting's label, a name for its line, and the run.
         points: How many points each line may have.
         note: Words for the charts' titles, if settings were left out.
+        window: The first and the last step that its curves show.
     """
 
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, settings = comparison, comparison.settings
+        self.comparison, settings, self.window = comparison, comparison.settings, WHOLE_RUN
         self.lines = [
             (setting.label, str(i), run)
             for setting in settings[:MOST_SETTINGS]
@@ -131,6 +203,11 @@ class SweepSource:
         self.points = max(20, min(200, _MOST_SWEEP_ROWS // max(1, len(self.lines))))
         self.note = f" (best {MOST_SETTINGS} settings)" if len(settings) > MOST_SETTINGS else ""
         self._samples: dict[int, list[tuple[str, str, RunSource, Report]]] = {}
+
+    def within(self, window: Window) -> Self:
+        narrowed = copy.copy(self)
+        narrowed.window = window
+        return narrowed
 
     @property
     def metrics(self) -> list[Metric]:

@@ -16,7 +16,7 @@ import altair as alt
 
 # The values of a row's `state` column. A LIMIT row is not drawn: it holds one end of the colour scale.
 FINITE, NONFINITE, ZERO, NEGATIVE = "finite", "NaN or inf", "zero", "negative"
-CHECKPOINT, LIMIT, PERCENTILE = "checkpoint", "limit", "percentile"
+CHECKPOINT, LIMIT, PERCENTILE, CONSTANT = "checkpoint", "limit", "percentile", "constant"
 PERCENTILES = {"99th percentile": 0.99, "median": 0.5, "1st percentile": 0.01}  # the lines over a chart of magnitudes
 OWN, BASELINE = "model", "shuffled baseline"
 # Okabe and Ito's colours, which stay apart for colour-blind readers. Vermilion is kept for NaN and inf.
@@ -59,7 +59,9 @@ def _samples_axis(column: str = "step", title: str = "optimizer step") -> Any:
 
 def _in_order(name: str) -> Any:
     order = alt.EncodingSortField(_n("order")["field"], op="min")
-    return alt.Y(**_n(name), sort=order, title=_text("y"), axis=alt.Axis(labelLimit=220, labelOverlap="greedy"))
+    # A long name keeps its end, which is what tells lora_A from lora_B.
+    axis = alt.Axis(labelLimit=0, labelExpr="truncate(datum.label, 44, 'left')", labelOverlap="greedy")
+    return alt.Y(**_n(name), sort=order, title=_text("y"), axis=axis)
 
 
 def _key(state: str, colour: str, sign: str, place: int) -> Any:
@@ -169,7 +171,21 @@ def _histograms(y: Any) -> list[Any]:
 
 def _distribution() -> Any:
     y = alt.Y(**_q("low"), title=_text("y"), scale=alt.Scale(zero=False), axis=alt.Axis(format=".4~g"))
-    return alt.layer(*_histograms(y))
+    constant = _rows(CONSTANT).mark_tick(color=COLOURS[0], thickness=2, opacity=1).encode(x=_samples_axis(), y=y)
+    return alt.layer(*_histograms(y), constant)
+
+
+def _histogram() -> Any:
+    x = alt.X(
+        **_q("low"), title="value", scale=alt.Scale(zero=False), axis=alt.Axis(format=".3~g", tickCount=6, grid=False)
+    )
+    y = alt.Y(**_q("count"), title="count", axis=alt.Axis(format="~s", tickMinStep=1, tickCount=5))
+    bins = (
+        _rows(FINITE)
+        .mark_rect(color=COLOURS[0])
+        .encode(x=x, x2=alt.X2(field=_n("high")["field"]), y=y, y2=alt.datum(0))
+    )
+    return alt.layer(bins, _rows(CONSTANT).mark_rule(color=COLOURS[0], strokeWidth=3).encode(x=x, y=y, y2=alt.datum(0)))
 
 
 def _magnitudes() -> Any:
@@ -278,12 +294,17 @@ KINDS |= {
 }
 
 
+_ONLY_ON_THE_PAGE = {"histogram": _histogram}  # W&B draws a step's histogram itself
+
+
 @functools.cache
 def preset(kind: str) -> dict[str, Any]:
     """The spec with its placeholders. `by_run.py` adapts it to W&B."""
     title = alt.Title(_text("title"), anchor="start", limit=640)
     # The tests validate it; doing so here would cost a second in every run.
-    spec = KINDS[kind]().properties(data=alt.NamedData("wandb"), title=title).to_dict(validate=False)
+    spec = (
+        (KINDS | _ONLY_ON_THE_PAGE)[kind]().properties(data=alt.NamedData("wandb"), title=title).to_dict(validate=False)
+    )
     return {**spec, "$schema": "https://vega.github.io/schema/vega-lite/v5.json", "config": {"view": {"stroke": None}}}
 
 

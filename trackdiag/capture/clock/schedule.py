@@ -17,14 +17,18 @@ _MOST_STEPS_WAITED = 200  # of other optimizers, for which one whose sample is d
 
 
 class Schedule:
-    """A step is sampled if the cadence says so, or if a sample was asked for early.
+    """A step is sampled if the cadence says so, if a sample was asked for early, or if it is the `last`.
 
     The hooks must be installed from the optimizer's step before. While some trainable parameters have no known
     optimizer, they also stay for the opening steps, in case one that steps less often appears.
     """
 
-    def __init__(self, layers: Layers, given: Sequence[Optimizer] | None, every: int, counter: StepCounter) -> None:
-        self._layers, self._every, self._counter = layers, every, counter
+    def __init__(
+        self, layers: Layers, given: Sequence[Optimizer] | None, every: int, last: int | None, counter: StepCounter
+    ) -> None:
+        self._layers, self._every, self._last, self._counter = layers, every, last, counter
+        self._due_only_as_last: set[TrackedOptimizer] = set()
+        self.took_an_extra_sample = False  # at a step that would not have been sampled if it were not the last
         self._given = None if given is None else set().union(*map(held_by, given))
         self._waiting_since: dict[TrackedOptimizer, int] = {}  # the optimizers for which the hooks are installed
         self._asked_at: dict[TrackedOptimizer, int] = {}  # those to sample early, with their counts at the request
@@ -42,7 +46,7 @@ class Schedule:
         self._first_step = state["step"] + 1
 
     def met(self, tracked: TrackedOptimizer, resumed: bool) -> None:
-        tracked.due = (resumed and self._resumed_with_a_request) or is_due(tracked.count + 1, self._every)
+        self._set_due(tracked, is_asked_for=resumed and self._resumed_with_a_request)
         tracked.hooked |= self.is_looking
 
     def joined(self, tracked: TrackedOptimizer, replaced: Iterable[TrackedOptimizer]) -> None:
@@ -50,21 +54,33 @@ class Schedule:
         for other in replaced:
             if other in self._waiting_since:
                 self._waiting_since[tracked], tracked.hooked = self._waiting_since.pop(other), True
-        tracked.due = is_due(tracked.count + 1, self._every)
+        self._set_due(tracked, is_asked_for=False)
+
+    def _set_due(self, tracked: TrackedOptimizer, is_asked_for: bool) -> None:
+        tracked.due = is_asked_for or is_due(tracked.count + 1, self._every)
+        self._due_only_as_last.discard(tracked)
+        if not tracked.due and tracked.count + 1 == self._last:
+            tracked.due = True
+            self._due_only_as_last.add(tracked)
 
     def sample_soon(self, optimizers: Iterable[TrackedOptimizer], at_once: bool) -> list[TrackedOptimizer]:
         """Ask for an early sample. Returns the optimizers for which the hooks must be installed now."""
         step = self._counter.step
-        asked = [t for t in optimizers if t.followed and t.active and not t.due and step - t.count < OPENING_STEPS]
+        waiting = (t for t in optimizers if not t.due or t in self._due_only_as_last)
+        asked = [t for t in waiting if t.followed and t.active and step - t.count < OPENING_STEPS]
         for tracked in asked:
             self._asked_at[tracked] = tracked.count
             if at_once:
                 tracked.due = tracked.hooked = True
+                self._due_only_as_last.discard(tracked)
                 self._waiting_since[tracked] = step
         return asked if at_once else []
 
     def begins_sample(self, tracked: TrackedOptimizer, sees_its_passes: Callable[[], bool]) -> bool:
         """Whether a step that is due is sampled. A request that came after its forward pass waits for the next."""
+        if tracked in self._due_only_as_last:
+            self.took_an_extra_sample = True
+            return True
         if self._asked_at.get(tracked) == tracked.count and not sees_its_passes():
             return False
         self._asked_at.pop(tracked, None)
@@ -75,7 +91,7 @@ class Schedule:
         return tracked.hooked and (tracked in self._waiting_since or self.is_looking)
 
     def counted(self, tracked: TrackedOptimizer) -> None:
-        tracked.due = is_due(tracked.count + 1, self._every) or tracked in self._asked_at
+        self._set_due(tracked, is_asked_for=tracked in self._asked_at)
 
     def needs_hooks_after(self, tracked: TrackedOptimizer, optimizers: Sequence[TrackedOptimizer]) -> bool:
         step = self._counter.step

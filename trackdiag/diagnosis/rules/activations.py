@@ -65,6 +65,9 @@ class DeadUnits(BuiltInRule):
 
     share: float = threshold(0.85, "The share of a layer's units that must be dead.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        return report.scalars.get(f"dead_units/{where}", 0) >= self.share
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         layers = _layers_over(history, "dead_units", self.share)
         if layers:
@@ -103,6 +106,9 @@ class SaturatedUnits(BuiltInRule):
     caveat = "The layer is a gate that is meant to be hard."
 
     share: float = threshold(0.75, "The share of a layer's outputs that must be saturated.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return report.scalars.get(f"saturation/{where}", 0) >= self.share
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         layers = _layers_over(history, "saturation", self.share)
@@ -159,6 +165,9 @@ class RepresentationCollapse(BuiltInRule):
 
     similarity: float = threshold(0.999, "The mean cosine between examples above which a block has collapsed.")
     noisy_similarity: float = threshold(0.7, "The mean cosine that is enough once the gradient has vanished too.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return bool(self._collapsed(report, self.similarity))
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         reports = history.reports

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from trackdiag.core.records import Finding, Severity
+from trackdiag.core.records import Finding, Report, Severity
 from trackdiag.diagnosis.recent_history import RecentHistory
 from trackdiag.diagnosis.rules.progress import has_stalled
 
@@ -61,6 +61,10 @@ class BuiltInRule:
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         """Yields what the samples and logged values show, the likeliest finding first. Only the first is reported."""
         return iter(())
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        """Whether one sample has the fault at `where`. A rule that waits says so, and the page then finds its onset."""
+        return False
 
     def observed(self, history: RecentHistory) -> Iterator[Finding]:
         """Yields what the checks saw for this rule. It comes before the rest, since it names the mistake itself."""

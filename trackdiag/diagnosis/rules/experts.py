@@ -31,6 +31,10 @@ class ExpertCollapse(BuiltInRule):
     load: float = threshold(0.05, "The share of an even load under which an expert is idle.")
     after: int = threshold(8, "The first step at which the rule can fire.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        loads = _loads(report).get(where, [])
+        return sum(load < self.load / len(loads) for load in loads) >= self.share * len(loads) > 0
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if history.step < self.after or len(history.reports) < 3:
             return

@@ -58,6 +58,9 @@ class VanishingGradients(BuiltInRule):
     ratio: float = threshold(1e-4, "The lowest healthy ratio of the first layers' gradient to the last layers'.")
     after: int = threshold(50, "The first step at which the rule can fire.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        return any(0 <= ratio < self.ratio for ratio in depth_ratios([report]))
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if history.step < self.after or is_learning(history, 0.2):
             return
@@ -95,6 +98,9 @@ class ExplodingGradients(BuiltInRule):
     growth: float = threshold(
         100.0, "The factor by which the gradient norm must grow. With no loss, it is ten times this."
     )
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return any(ratio > self.ratio for ratio in depth_ratios([report]))
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         finite = [report for report in history.reports[-3:] if not with_nonfinite(report, "grad")]

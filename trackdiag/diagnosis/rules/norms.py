@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trackdiag.core.records import Finding, spoken
+from trackdiag.core.records import Finding, Report, spoken
 from trackdiag.diagnosis.recent_history import RecentHistory
 from trackdiag.diagnosis.rules.base import STALLED, BuiltInRule, threshold
 from trackdiag.diagnosis.rules.reading import layers_over, the_same_in
@@ -30,6 +30,9 @@ class NormEps(BuiltInRule):
 
     share: float = threshold(0.75, "The share of v + eps that eps must be.")
     after: int = threshold(16, "The first step at which the rule can fire.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return report.scalars.get(f"norm_eps_share/{where}", 0) >= self.share
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         layers = layers_over(history, "norm_eps_share", self.share) if history.step >= self.after else []
@@ -69,6 +72,9 @@ class BatchNormGap(BuiltInRule):
     caveat = "The model is never used in eval mode, as in many GANs, or its statistics are recomputed afterwards."
 
     gap: float = threshold(0.75, "The size that either gap must pass.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return any(report.scalars.get(f"{metric}/{where}", 0) >= self.gap for metric in self.charts)
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         reports = history.reports

@@ -35,6 +35,9 @@ class AdamEps(BuiltInRule):
     share: float = threshold(0.75, "The share of the elements with a gradient that must be under eps.")
     after: int = threshold(32, "The first step at which the rule can fire.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        return _share_under_eps(report) >= self.share
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if history.step < self.after or len(history.reports) < 3 or is_learning(history, 0.2):
             return
@@ -80,6 +83,9 @@ class GradientUnderflow(BuiltInRule):
     caveat = "The loss is exactly flat, so that the gradients would be zero in any type."
 
     share: float = threshold(0.3, "The share of a layer's gradient values that must be lost.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return report.scalars.get(f"underflow_share/{where}", 0) >= self.share
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         layers = layers_over(history, "underflow_share", self.share)

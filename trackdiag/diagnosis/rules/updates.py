@@ -118,6 +118,9 @@ class UpdateTooSmall(BuiltInRule):
     rounded_away: float = threshold(0.9, "The share of 16-bit weights that must have a gradient and not move.")
     after: int = threshold(100, "The first step at which the rule can fire.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        return _median_ratio(report) < self.ratio
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         rates = history.series("global/lr").values
         never_on = len(rates) > 0 and not rates.any()
@@ -231,6 +234,9 @@ class UpdateTooLarge(BuiltInRule):
     ratio: float = threshold(0.1, "The highest healthy update ratio in two samples running.")
     early_ratio: float = threshold(0.7, "The highest healthy update ratio in any one sample.")
     after: int = threshold(50, "The first step at which the rule can fire, unless the loss has doubled.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return _median_ratio(report) > self.ratio
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if len(history.reports) < 2 or is_learning(history):

@@ -48,6 +48,9 @@ class NoGradient(BuiltInRule):
 
     after: int = threshold(50, "The first step at which the rule can fire.")
 
+    def shows_in(self, report: Report, where: str) -> bool:
+        return where in _without_gradient(report)
+
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if history.step < self.after:
             return
@@ -110,6 +113,9 @@ class NotUpdated(BuiltInRule):
     caveat = "A second optimizer starts later than that."
 
     after: int = threshold(32, "The first step at which the rule can fire.")
+
+    def shows_in(self, report: Report, where: str) -> bool:
+        return where in values_by_layer(report, "outside_optimizer")
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         layers = in_every_sample(history.reports, 2, lambda report: list(values_by_layer(report, "outside_optimizer")))

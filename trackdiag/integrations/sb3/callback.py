@@ -16,6 +16,7 @@ from trackdiag.core.records import TRANSITIONS
 from trackdiag.integrations.sb3.names import checked_names
 from trackdiag.integrations.sb3.q_values import POLICIES_WITH_Q, q_statistics
 from trackdiag.integrations.sb3.saliency import KNOWN_POLICIES, NAME, ObservationSaliency
+from trackdiag.integrations.sb3.steps import steps_to_come
 from trackdiag.integrations.watcher import Watcher
 from trackdiag.measurements.probes import checked_probes
 from trackdiag.monitoring.options import WatchOptions
@@ -79,7 +80,9 @@ class TrackdiagCallback(Watcher, BaseCallback):
         self._counted_before = max(0, self._transitions - steps)
         # Target networks follow by averaging, and no optimizer steps them.
         targets = [name for name, _ in policy.named_children() if name.endswith("_target")]
-        self._begin(policy, entry=entry, exclude=targets or None)
+        done = 0 if entry is None else entry["monitor"]["step"]
+        coming = steps_to_come(self.model, self.locals.get("total_timesteps", steps))
+        self._begin(policy, entry=entry, exclude=targets or None, total_steps=done + coming if coming else None)
         self._notices = Notices(self.options.get("strict", False))
         _running[self._key] = self
 

@@ -99,7 +99,7 @@ class Job:
             values["diagnostics"]["saliency"] = False
         with isolation.isolated():  # a measurement's constructor must not use up training's random numbers
             self.watch_options = diagnostics.watch_options(
-                values["diagnostics"], self.model, scaler=self._scaler, probes=probes
+                values["diagnostics"], self.model, scaler=self._scaler, probes=probes, total_steps=cfg.steps or None
             )
         if cfg.tensorboard:
             self.watch_options["sinks"] = [TensorBoardSink(run_folder(cfg) / "tensorboard")]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,12 +19,18 @@ class Plot:
         notes: Words to append to the panel's texts, such as " at step 200" for its title.
         size: The width and height of the plotting area, in pixels.
         kind: The kind of chart, if the values decide it and the panel does not.
+        shown: For a chart through training, how many steps it draws, and how many there are.
+        layers: For a chart whose rows are layers, the layers in each row that is a run of them, such as "a … d".
+        caution: A sentence on why the chart could mislead.
     """
 
     rows: list[dict[str, Any]]
     notes: Mapping[str, str] = field(default_factory=dict)
     size: tuple[int, int] = 440, 220
     kind: str | None = None
+    shown: tuple[int, int] | None = None
+    layers: Mapping[str, Sequence[str]] | None = None
+    caution: str = ""
 
 
 def cell(value: float, log: bool) -> dict[str, Any]:

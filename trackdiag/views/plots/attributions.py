@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 
@@ -12,17 +13,36 @@ from trackdiag.core.scores import FeatureScores
 from trackdiag.views import tables
 from trackdiag.views.plots import Plot
 from trackdiag.views.plots.heatmaps import against_transitions, heatmap
+from trackdiag.views.plots.scales import ColourScale
 from trackdiag.views.scored_inputs import pixels_of
 from trackdiag.views.sources import RunSource
-from trackdiag.views.specs import BASELINE, OWN
+from trackdiag.views.specs import BASELINE, FINITE, OWN
 
 MOST_FEATURES, MOST_PIXELS = 24, 100
+_MOST_LEADERS = 8
+_FADED, _TINY = 1e-6, 1e-12  # of the run's first top score, and outright
 
 
 def bars(name: str, run: RunSource) -> Plot:
     """The top features' last scores, beside those of the shuffled baseline."""
     step, scores = run.last_attribution(name)
-    return bars_of(scores, f" at step {step}")
+    caution = _caution(name, run)
+    return dataclasses.replace(bars_of(scores, f" at step {step}" + ", near zero" * bool(caution)), caution=caution)
+
+
+def _caution(name: str, run: RunSource) -> str:
+    """A ranking looks the same however small its scores are."""
+    start = run.attribution_steps[name][0]
+    first, last = (
+        scores.values.max() for scores in (run.record.attributions(start)[name], run.last_attribution(name)[1])
+    )
+    if not 0 < last < max(_TINY, _FADED * first):
+        return ""
+    then = f", against {first:.1e} at step {start}" if first > 10 * last else ""
+    return (
+        f"The highest score is only {last:.1e}{then}. The output hardly depends on the input, so the order of these "
+        "features may be rounding noise."
+    )
 
 
 def bars_of(scores: FeatureScores, when: str = "") -> Plot:
@@ -52,19 +72,25 @@ def image(name: str, run: RunSource) -> Plot:
         for (r, c), v in np.ndenumerate(pixels)
     ]
     height = int(np.clip(260 * pixels.shape[0] / pixels.shape[1], 60, 400))
-    return Plot(rows, {"title": f" at step {step}: {scores.measure}"}, (260, height))
+    return Plot(rows, {"title": f" at step {step}: {scores.measure}"}, (260, height), caution=_caution(name, run))
 
 
 def by_step(name: str, run: RunSource) -> Plot:
-    """The scores through training of the features that end on top."""
+    """The scores through training of the features that end on top, and of those that led before them."""
     _, last = run.last_attribution(name)
     names = told_apart(last.names)
-    top = np.argsort(-last.values, kind="stable")[:MOST_FEATURES]
-    columns = {
-        step: {names[i]: float(scores.values[i]) for i in top}
-        for step, scores in run.attribution(name).items()
-        if scores.names == last.names
-    }
     # Nothing marks negative cells in this kind of heatmap, so a score that shows no effect is drawn as zero.
-    columns = {step: {n: 0.0 if v < 0 else v for n, v in column.items()} for step, column in columns.items()}
-    return dataclasses.replace(against_transitions(heatmap(columns), run), notes={"title": f": {last.measure}"})
+    scores = {s: np.maximum(own.values, 0) for s, own in run.attribution(name).items() if own.names == last.names}
+    leaders = collections.Counter(int(values.argmax()) for values in scores.values() if values.any())
+    leading = [i for i, _ in leaders.most_common(_MOST_LEADERS)]
+    ranked = np.argsort(-last.values, kind="stable").tolist()
+    drawn = set(list(dict.fromkeys([*leading, *ranked[:MOST_FEATURES]]))[:MOST_FEATURES])
+    top = [i for i in ranked if i in drawn]
+    columns = {step: {names[i]: float(values[i]) for i in top} for step, values in scores.items()}
+    plot = heatmap(columns, scale=ColourScale("linear_heatmap", (0, 1)))
+    # All scores may rise or fall by decades together, which on one scale would hide a change of leader.
+    for row in (row for row in plot.rows if row["state"] == FINITE):
+        row["shade"] = round(row["value"] / (float(scores[row["step"]].max()) or 1), 4)
+    shown = len(scores), sum(map(run.window.holds, run.attribution_steps[name]))
+    plot = dataclasses.replace(plot, notes={"title": f": {last.measure}"}, shown=shown, caution=_caution(name, run))
+    return against_transitions(plot, run)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trackdiag.views.plots import Plot
 from trackdiag.views.sources import RunSource
-from trackdiag.views.specs import FINITE, NONFINITE, PERCENTILE, PERCENTILES
+from trackdiag.views.specs import CONSTANT, FINITE, NONFINITE, PERCENTILE, PERCENTILES
 
 _SMALLEST_SHARE = 0.001  # of the magnitudes. They would take a third of the axis, and say nothing
 
@@ -20,7 +20,9 @@ def distribution(run: RunSource) -> Plot:
     for step, stats in run.largest_tensor_stats.items():
         if stats.nonfinite:
             rows.append({"step": step, "state": NONFINITE, "low": None, "high": None, "density": None})
-        if stats.histogram is not None:
+        if stats.min == stats.max:  # its one bin has a width, and the tensor has none
+            rows.append({"step": step, "state": CONSTANT, "low": stats.min, "high": stats.max, "density": 1.0})
+        elif stats.histogram is not None:
             edges, counts = stats.histogram.edges.tolist(), stats.histogram.counts
             rows += [
                 {"step": step, "state": FINITE, "low": edges[i], "high": edges[i + 1], "density": density}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from trackdiag.core.clock import ancestry
 from trackdiag.core.metrics import Metric, place_of, values_of
 from trackdiag.core.records import TRANSITIONS
 from trackdiag.views import tables
@@ -20,7 +21,7 @@ from trackdiag.views.sources import RunSource
 from trackdiag.views.specs import BY_TRANSITIONS, FINITE, LIMIT
 
 MOST_ROWS = 64  # times `sources.MOST_COLUMNS`, this stays under the 10,000 rows at which W&B cuts a table
-_MOST_EMPTY_ROWS = 16
+_MOST_EMPTY_ROWS, _MOST_BLOCKS = 16, 32
 
 Columns = Mapping[int, Mapping[str, float]]  # by step, and then by the name of the row
 
@@ -37,7 +38,7 @@ _COMBINE: dict[str, Callable[[list[float]], Any]] = {
 
 def heatmap(columns: Columns, order: Sequence[str] = (), scale: ColourScale = LOG, combine: str = "RMS") -> Plot:
     """Draw the rows that `order` names first. Above `MOST_ROWS`, neighbours are combined into groups."""
-    return _plot(*_grouped(columns, order, combine), scale)
+    return dataclasses.replace(_plot(*_grouped(columns, order, combine), scale), layers=None)
 
 
 def layer_heatmap(column: str, run: RunSource) -> Plot:
@@ -50,6 +51,19 @@ def layer_heatmap(column: str, run: RunSource) -> Plot:
     if column in tables.OUTPUT_COLUMNS:
         outputs = {step: tables.outputs(report, column) for step, report in run.reports.items()}
     return against_transitions(_plot(*_grouped(columns, tables.layer_order(run.latest), "RMS", outputs), LOG), run)
+
+
+def block_heatmap(column: str, run: RunSource) -> Plot:
+    """One column of the layer table, pooled by block. A run that has no such values gets its layers'."""
+    columns = {step: values_of(f"block_{column}", values) for step, values in run.block_values.items()}
+    if not (blocks := _names(columns)):
+        return layer_heatmap(column, run)
+    depths: dict[str, int] = {}
+    for depth, layer in enumerate(tables.layer_order(run.latest)):
+        for block in ancestry(layer):
+            depths.setdefault(block, depth)
+    blocks.sort(key=lambda block: depths.get(block, 0))
+    return against_transitions(_plot(*_grouped(columns, blocks, "RMS", most=_MOST_BLOCKS), LOG), run)
 
 
 def metric_heatmap(metric: Metric, run: RunSource) -> Plot:
@@ -77,7 +91,8 @@ def _one_router(columns: Columns) -> tuple[Columns, str]:
 
 
 def against_transitions(plot: Plot, run: RunSource) -> Plot:
-    """Label a heatmap's columns with environment steps, if the run logged them."""
+    """Label a heatmap's columns with environment steps, if the run logged them, and say how many it shows."""
+    plot = dataclasses.replace(plot, shown=plot.shown or (len(run.steps), len(run.samples)))
     if not run.timeline.has_transitions:
         return plot
     steps, labels, seen = sorted({row["step"] for row in plot.rows}), {}, Counter[str]()
@@ -105,15 +120,15 @@ def _values(columns: Columns) -> list[float]:
 
 
 def _grouped(
-    columns: Columns, order: Sequence[str], combine: str, outputs: Columns | None = None
-) -> tuple[Columns, list[str], str]:
-    """The columns by group, the groups' labels in order, and a note for the axis if any rows were combined.
+    columns: Columns, order: Sequence[str], combine: str, outputs: Columns | None = None, most: int = MOST_ROWS
+) -> tuple[Columns, dict[str, list[str]], str]:
+    """The columns by group, each group's layers by its label, and a note for the axis if any rows were combined.
 
     A block that has a value of its own, in `columns` or in `outputs`, shows that value and not its layers'.
     """
     present = dict.fromkeys(_names(columns))
     names = [name for name in dict.fromkeys([*order, *present]) if name in present]
-    layers = {label: [names[i] for i in members] for label, members in grouped(names, MOST_ROWS).items()}
+    layers = {label: [names[i] for i in members] for label, members in grouped(names, most).items()}
     columns = outputs or columns
     groups = outermost(layers, set(_names(columns)))
     if outputs or groups != layers:  # a block's name alone then means its own value, so the others need a mark
@@ -125,10 +140,12 @@ def _grouped(
                 finite = all(map(math.isfinite, values))  # one NaN or inf marks its whole group
                 combined[step][label] = float(_COMBINE[combine](values)) if finite else math.nan
     any_combined = any(len(parts) > 1 for parts in groups.values())
-    return combined, list(groups), f" ({combine} over each group)" if any_combined else ""
+    return combined, groups, f" ({combine} over each group)" if any_combined else ""
 
 
-def _plot(columns: Columns, labels: Sequence[str], note: str, scale: ColourScale, name_log_scale: bool = False) -> Plot:
+def _plot(
+    columns: Columns, labels: Mapping[str, list[str]], note: str, scale: ColourScale, name_log_scale: bool = False
+) -> Plot:
     rows = [
         {"step": step, "row": label, "order": place, **cell(column[label], scale.log)}
         for step, column in columns.items()
@@ -142,4 +159,5 @@ def _plot(columns: Columns, labels: Sequence[str], note: str, scale: ColourScale
         if any(row["state"] == FINITE for row in rows):
             rows += [{**rows[0], "state": LIMIT, "value": None, "shade": limit} for limit in scale.limits]
     notes = {"y": note, "title": " (log scale)" if scale.log and name_log_scale else ""}
-    return Plot(rows, notes, (440, max(60, 12 * len(labels))), scale.kind)
+    runs = {label: list(dict.fromkeys(map(place_of, own))) for label, own in labels.items() if " … " in label}
+    return Plot(rows, notes, (440, max(60, 12 * len(labels))), scale.kind, layers=runs)

@@ -9,9 +9,9 @@ from trackdiag.core.metrics import Metric, values_of
 from trackdiag.core.records import TRANSITIONS, Series
 from trackdiag.views import tables
 from trackdiag.views.plots import Plot, heatmaps
-from trackdiag.views.plots.lines import line_rows, outline
+from trackdiag.views.plots.lines import curve_rows, points_shown
 from trackdiag.views.plots.scales import colour_scale
-from trackdiag.views.sources import RunSource, SweepSource
+from trackdiag.views.sources import MOST_POINTS, RunSource, SweepSource
 
 _MOST_LINES = 8
 
@@ -22,18 +22,14 @@ def of_a_run(metric: Metric, run: RunSource) -> Plot:
     if len(keys) > _MOST_LINES:
         plot = heatmaps.metric_heatmap(metric, run)
         return dataclasses.replace(plot, notes={**plot.notes, "y": f"in forward order{plot.notes['y']}"})
-    curves = {label: outline(run.record.series(key, x="clock")) for label, key in keys.items()}
+    curves = {label: run.series(key) for label, key in keys.items()}
     log, on_transitions = _is_log(metric, list(curves.values())), run.timeline.has_transitions
-    rows = [
-        row
-        for label, curve in curves.items()
-        for row in line_rows(
-            label, run.timeline.transitions(curve.steps) if on_transitions else curve.steps, curve.values, log
-        )
-    ]
+    most = min(run.points, MOST_POINTS)
+    rows = [row for label, curve in curves.items() for row in curve_rows(label, curve, log, most, run)]
     y = (metric.unit or metric.name) + " (log scale)" * log
     notes = {"x": TRANSITIONS if on_transitions else "optimizer step", "y": y}
-    return Plot(rows, notes, (440, 160), "profile" if log else "linear_profile")
+    shown = points_shown(list(curves.values()), most)
+    return Plot(rows, notes, (440, 160), "profile" if log else "linear_profile", shown)
 
 
 def of_a_sweep(metric: Metric, sweep: SweepSource) -> Plot:
@@ -41,12 +37,13 @@ def of_a_sweep(metric: Metric, sweep: SweepSource) -> Plot:
     curves, places = [], set()
     for setting, line, run, _ in sweep.samples(-1):
         if metric.name in run.record.metrics and (keys := list(_keys(metric, run).values())):
-            curves.append((setting, line, outline(run.record.series(keys[-1], x="clock"), sweep.points)))
+            curves.append((setting, line, sweep.window.of(run.series(keys[-1]))))
             places.add(keys[-1].partition("/")[2])
     log = _is_log(metric, [curve for *_, curve in curves])
-    rows = [row for setting, line, own in curves for row in line_rows(setting, own.steps, own.values, log, line=line)]
+    rows = [row for setting, line, own in curves for row in curve_rows(setting, own, log, sweep.points, line=line)]
     where = "" if metric.is_global else f" in {places.pop() if len(places) == 1 else 'the last layer'}"
-    return Plot(rows, {"title": where + sweep.note, "y": " (log scale)" * log}, (600, 260), "profile" if log else None)
+    notes, shown = {"title": where + sweep.note, "y": " (log scale)" * log}, [curve for *_, curve in curves]
+    return Plot(rows, notes, (600, 260), "profile" if log else None, points_shown(shown, sweep.points))
 
 
 def _keys(metric: Metric, run: RunSource) -> dict[str, str]:

@@ -1,0 +1,36 @@
+"""A panel as the page's scripts take it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trackdiag.core.names import label
+from trackdiag.views.panels import Panel
+from trackdiag.views.sources import RunSource, SweepSource
+from trackdiag.views.specs import BY_TRANSITIONS, CHECKPOINT
+
+
+def entry_of(panel: Panel) -> dict[str, Any]:
+    """What the page knows of a chart before it loads it."""
+    return {"key": label(panel.key), "doc": panel.doc, "at_a_step": panel.at_a_step}
+
+
+def chart_of(panel: Panel, source: RunSource | SweepSource) -> dict[str, Any] | None:
+    """None if it has nothing to show. The page itself marks the checkpoints, and labels steps with transitions."""
+    plot = panel.plot(source)
+    chart = panel.chart(plot)
+    rows = [row for row in chart.rows if row.get("state") != CHECKPOINT]
+    if not rows and not (source.window.is_narrowed and plot.shown):
+        return None
+    return {
+        "key": label(panel.key),
+        "kind": chart.kind.removesuffix(BY_TRANSITIONS),
+        "title": chart.strings["title"],
+        "texts": chart.strings,
+        "size": (chart.size[0], max(chart.size[1], 200 * (chart.kind == "curves"))),
+        "rows": rows,
+        "shown": plot.shown or (),
+        "caution": plot.caution,
+        "hasLayers": plot.layers is not None,
+        "members": [(label(row), [label(name) for name in own]) for row, own in (plot.layers or {}).items()],
+    }

@@ -1,0 +1,72 @@
+"""The parts of a comparison's page."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from trackdiag.analysis.comparison import Comparison
+from trackdiag.core.names import label
+from trackdiag.store.runs import Run
+from trackdiag.views import panels
+from trackdiag.views.page.charts import chart_of, entry_of
+from trackdiag.views.sources import WHOLE_RUN, SweepSource, Window
+
+
+def by_name(runs: Sequence[Run]) -> dict[str, Run]:
+    """The runs by the names that links use: their folders, below the one that holds them all."""
+    shared = os.path.commonpath([run.folder.parent for run in runs])
+    return {label(os.path.relpath(run.folder, shared)): run for run in runs}
+
+
+class ComparisonParts:
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._comparison = Comparison(runs)
+        self._source = SweepSource(self._comparison)
+        self._names = {run: name for name, run in by_name(runs).items()}
+
+    @functools.cached_property
+    def panels(self) -> dict[str, panels.Panel]:
+        return {label(panel.key): panel for panel in panels.sweep_panels(self._source)}
+
+    def chart(self, key: str, window: Window = WHOLE_RUN, step: int | None = None) -> dict[str, Any] | None:
+        panel = self.panels[key]
+        is_there = chart_of(panel, self._source)
+        return chart_of(panel, self._source.within(window)) if is_there and window.is_narrowed else is_there
+
+    def overview(self) -> dict[str, Any]:
+        """A column whose name starts with an underscore is not shown."""
+        comparison = self._comparison
+        *paragraphs, verdict = comparison.summary()
+        ranked = [(label(setting.label), run) for setting in comparison.settings for run in setting.runs]
+        links = [{"_setting": setting, "_run": self._names[run], "run": self._names[run]} for setting, run in ranked]
+        runs = [
+            link | {column: value for column, value in row.items() if column != "folder"}
+            for link, row in zip(links, comparison.run_rows(), strict=True)
+        ]
+        entries = list(map(entry_of, self.panels.values()))
+        on_top = 1 + (comparison.metric is not None)  # the effects, and the key that ranks the runs
+        return {
+            "kind": "comparison",
+            "title": f"{len(comparison.runs)} runs compared",
+            "headline": verdict,
+            "paragraphs": paragraphs,
+            "last_step": max(row["steps"] for row in runs),
+            "series": list(dict.fromkeys(label(setting) for setting, *_ in self._source.lines)),
+            "top": entries[:on_top],
+            "charts": entries[on_top:],
+            "effects": comparison.effect_rows(),
+            "settings": [
+                {"_setting": label(setting.label), **row}
+                for setting, row in zip(comparison.settings, comparison.rows(), strict=True)
+            ],
+            "runs": runs,
+            "findings": [
+                link | {column: getattr(finding, column) for column in ("rule", "where", "step", "message")}
+                for link, (_, run) in zip(links, ranked, strict=True)
+                for finding in ([] if run.record is None else run.record.findings)
+                if finding.severity != "info"
+            ],
+        }

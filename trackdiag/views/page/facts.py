@@ -1,0 +1,81 @@
+"""What a run's page says in words and tables: the verdict, the summary, the checkpoints and the config."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from trackdiag.core.names import label
+from trackdiag.core.records import loss_key
+from trackdiag.store import run_file
+from trackdiag.store.history import History, what_was_checked
+from trackdiag.store.runs import Run
+from trackdiag.views import tables
+from trackdiag.views.sources import RunSource
+
+NO_SAMPLES = "This run has no samples yet: it has recorded no optimizer step."
+
+
+def verdict(run: Run, record: History) -> dict[str, str]:
+    """The headline, its colour, and a line to go under it."""
+    faults = [finding for finding in record.findings if finding.severity != "info"]
+    ending = {
+        "running or killed": "The run has not ended: it is still training, or it was killed.",
+        "crashed": f"The run crashed: {run.info.get('error')}",
+        "diverged": "The run diverged.",
+    }.get(run.status, "")
+    if not record.meta.get("rules", True):
+        headline, tone = "The rules were off in this run. `trackdiag check` runs them on its record.", ""
+    elif faults:
+        headline = f"{len(faults)} finding{'s' * (len(faults) > 1)} to look at."
+        tone = "error" if any(finding.severity == "error" for finding in faults) else "warning"
+    else:
+        headline, stop, checked = what_was_checked(record).partition(". ")
+        return {"headline": headline + stop.strip(), "tone": "ok", "remark": f"{ending} {checked}".strip()}
+    return {"headline": headline, "tone": tone, "remark": ending}
+
+
+def summary(run: Run, source: RunSource | None) -> list[tuple[str, Any]]:
+    facts = [("Folder", str(run.folder)), ("Status", run.status), ("Error", run.info.get("error"))]
+    if source is None:
+        return facts
+    watched = sum(row["parameters"] for row in tables.layer_rows(source.latest))
+    last = source.reports[source.steps[-1]] if source.steps else source.latest
+    facts += [
+        ("Model", f"{source.record.meta.get('model', '')}, {watched:,} parameters watched"),
+        ("Samples", f"{len(source.samples):,}, the last at step {last.step:,}"),
+    ]
+    for kind, notes in (("Withheld", last.withheld), ("Estimated", last.estimated)):
+        for text in dict.fromkeys(notes.values()):
+            facts.append((label(f"{kind}: {', '.join(name for name in notes if notes[name] == text)}"), text))
+    return facts
+
+
+def last_values(run: Run) -> list[dict[str, Any]]:
+    return [{"key": label(key), "last value": value, "at step": step} for key, (step, value) in run.last.items()]
+
+
+def checkpoints(run: Run, record: History) -> list[dict[str, Any]]:
+    """A trainer deletes its older checkpoints, and the record goes on listing them."""
+    key = run.info["metric"] if run.info.get("metric") in record.logged else loss_key(record.logged)
+    values = {} if key is None else dict(zip((own := record.logged[key]).steps.tolist(), own.values, strict=True))
+    return [
+        {
+            "step": step,
+            "file": label(file),
+            "state": "kept" if os.path.exists(record.path.parent / file) else "deleted",
+            **({} if key is None else {label(key): values.get(step)}),
+        }
+        for step, file in record.checkpoints.items()
+    ]
+
+
+def config(run: Run) -> list[dict[str, str]]:
+    """The job's config. A plain watch has none, and shows what its record says of it."""
+    meta = {} if run.record is None else run.record.meta
+    settings = run_file.flat(run.info.get("config") or {key: meta[key] for key in ("model", "every") if key in meta})
+    return [
+        {"setting": label(key), "value": value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}
+        for key, value in settings.items()
+    ]

@@ -1,0 +1,84 @@
+// Draws a chart with Vega. Each kind's Vega-Lite spec is compiled once, and then fitted to each chart and its box.
+
+const compiledKinds = new Map();
+const MOST_DOTS = 300;
+const EMBED = { actions: false, renderer: "svg", tooltip: false, hover: false, defaultStyle: false, logLevel: 1 };
+
+const filled = (spec, what, text) =>
+  JSON.parse(JSON.stringify(spec), (key, value) => {
+    if (key === "tooltip") return undefined; // the page has its own, which need no aim
+    return typeof value === "string" ? value.replace(new RegExp(`\\$\\{${what}:(\\w+)\\}`, "g"), (_, name) => text(name)) : value;
+  });
+
+function compiled(kind) {
+  const compile = async () => {
+    const { $schema, title, ...spec } = filled(await part("preset", { key: kind, isWhole: true }), "field", (name) => name);
+    const config = { ...spec.config, aria: false, font: "system-ui, sans-serif", axis: { titleFontWeight: 400, titlePadding: 8, labelFontSize: 11, maxExtent: 400 } };
+    // The bundle reaches the compiler only through vegaEmbed, which is given an empty spec to draw in its place.
+    let made;
+    const patch = (vega) => ((made = vega), {});
+    const whole = { ...spec, config, background: null, width: 400, height: 200 };
+    (await vegaEmbed(document.createElement("div"), whole, { ...EMBED, mode: "vega-lite", patch })).finalize();
+    return made;
+  };
+  if (!compiledKinds.has(kind)) compiledKinds.set(kind, compile().catch((error) => (compiledKinds.delete(kind), Promise.reject(error))));
+  return compiledKinds.get(kind);
+}
+
+function relabel(spec, scale, values, labels) {
+  spec.scales.push({ name: scale + "_labels", type: "ordinal", domain: values, range: labels });
+  for (const axis of spec.axes.filter((own) => own.scale === scale)) {
+    axis.encode = { labels: { update: { text: { signal: `scale('${scale}_labels', datum.value)` } } } };
+    axis.labelLimit = 0;
+  }
+}
+
+function fitLegends(spec, chart, width) {
+  const isBare = !chart.rows.some((row) => (row.state ?? "finite") === "finite");
+  spec.legends = (spec.legends ?? []).filter((legend) => !isBare && !(chart.series && (legend.stroke || legend.strokeDash)));
+  for (const legend of spec.legends) {
+    Object.assign(legend, { orient: "bottom", direction: "horizontal", offset: 8, titleFontWeight: 400, titleLimit: width - 60 });
+    if (!legend.symbolType || legend.gradientLength) Object.assign(legend, { gradientLength: Math.min(220, width / 2), gradientThickness: 8, tickCount: 3 });
+  }
+  // The densities fade into the page's own colour, so that an empty bin never looks full in the dark.
+  for (const scale of spec.scales) if (scale.range?.scheme === "blues") scale.range = ["rgba(30,130,200,0.12)", "rgba(30,130,200,1)"];
+}
+
+function fitLines(spec, chart) {
+  for (const scale of spec.scales) if (scale.domain?.field === "series" && scale.type === "ordinal") scale.domain = chart.series;
+  spec.signals = [...(spec.signals ?? []), { name: "singled", value: "" }];
+  if (chart.rows.length > MOST_DOTS) spec.marks = spec.marks.filter((mark) => mark.type !== "symbol");
+  for (const mark of spec.marks.flatMap((own) => own.marks ?? own).filter((own) => ["line", "symbol"].includes(own.type))) {
+    mark.encode.update.opacity = { signal: "!singled || datum.series === singled ? 1 : 0.08" };
+    if (mark.type === "line") mark.encode.update.strokeWidth = { signal: "datum.series === singled ? 2.5 : 1.5" };
+  }
+}
+
+// `chart` has kind, texts, size and rows. It may have `series`, the `span` of its x axis, and labels for its `columns`.
+async function draw(element, chart, family, width) {
+  const spec = filled(await compiled(chart.kind), "string", (name) => chart.texts[name] ?? "");
+  const values = (field) => [...new Set(chart.rows.map((row) => row[field]))];
+  const fits = chart.kind !== "image";
+  Object.assign(spec, {
+    width: fits ? width : chart.size[0],
+    height: chart.size[1],
+    padding: { top: 14, right: 8, bottom: 2, left: 2 },
+    autosize: { type: fits ? "fit-x" : "pad", contains: "padding" },
+  });
+  spec.data.find((data) => data.name === "wandb").values = chart.rows.map((row) => ({ ...row }));
+  fitLegends(spec, chart, width);
+  if (chart.series) fitLines(spec, chart);
+  if (chart.span) spec.scales.find((scale) => scale.name === "x").domainRaw = { signal: `[${chart.span.map(Number)}]` };
+  if (family.named) {
+    const names = values(family[family.named]);
+    const most = Math.min(44, Math.floor(width / 16));
+    const inTwoLines = (name) => name.split(/(?<=:) /).flatMap((line) => shortNames([line], most));
+    relabel(spec, family.named, names, chart.kind === "intervals" ? names.map(inTwoLines) : shortNames(names, most));
+    if (chart.kind === "intervals") spec.height *= 1.4;
+  }
+  if (family.x === "step") {
+    for (const axis of spec.axes) if (axis.scale === "x" && axis.title) axis.title = `${chart.xName} (a column for each sample)`;
+    relabel(spec, "x", values("step"), values("step").map(chart.columnLabel));
+  }
+  return (await vegaEmbed(element, spec, { ...EMBED, mode: "vega" })).view;
+}

@@ -1,0 +1,76 @@
+// A chart's place on the page: its title, its plot, its legend, and the sentences under it.
+
+class Figure {
+  // `load` gives the chart for what the reader has now chosen, or null if there is none.
+  constructor(parent, key, page, load) {
+    Object.assign(this, { page, load, turn: 0 });
+    this.element = Object.assign(add(parent, "figure", undefined, "chart"), { id: "chart-" + encodeURIComponent(key) });
+    this.title = add(this.element, "h3");
+    this.controls = add(this.element, "div");
+    this.drawing = add(this.element, "div", undefined, "drawing");
+    this.legend = region(this.element, "legend", (element, entries) => entries.forEach((entry) => this.addToLegend(element, entry)));
+    this.notes = region(this.element, "notes", (element, notes) => notes.forEach(([text, kind]) => text && add(element, "p", text, kind)));
+    page.figures.push(this);
+  }
+
+  get isOpen() {
+    return this.element.isConnected && !this.element.closest("details:not([open])");
+  }
+
+  get isInView() {
+    const box = this.element.getBoundingClientRect();
+    return box.bottom > 0 && box.top < innerHeight;
+  }
+
+  addToLegend(element, [name, colour, dash]) {
+    const entry = this.page.onLegend ? button(element, undefined, () => this.page.onLegend(name)) : add(element, "span");
+    Object.assign(add(entry, "i").style, { borderTop: `3px ${dash} ${colour === "#000000" ? "var(--ink)" : colour}` });
+    add(entry, "span", this.page.legendOf(name));
+    entry.title = name;
+  }
+
+  async update() {
+    const turn = ++this.turn;
+    const whole = await this.load();
+    if (turn !== this.turn) return;
+    this.element.hidden = !whole;
+    if (!whole) return;
+    const chart = this.page.fitted(whole);
+    const width = Math.floor(this.drawing.clientWidth);
+    const look = JSON.stringify([chart, width]);
+    if (look !== this.look) {
+      const element = document.createElement("div");
+      const view = chart.rows.length ? await draw(element, chart, familyOf(chart.kind), width) : null;
+      if (turn !== this.turn) return view?.finalize();
+      const hadFocus = this.drawing.contains(document.activeElement);
+      this.plot?.view.finalize();
+      this.drawing.replaceChildren(element);
+      Object.assign(this, { look, plot: view && new Plot(element, view, chart, this.page) });
+      if (!view) add(element, "p", chart.empty ?? "It has no values in the chosen steps.", "quiet");
+      if (hadFocus) this.plot?.area.focus({ preventScroll: true });
+    }
+    this.title.textContent = chart.title;
+    this.element.classList.toggle("target", chart.key === choice.chart);
+    const findings = this.plot?.steps.length ? this.page.findingsOn(chart.key) : [];
+    this.plot?.mark(findings, this.page.checkpointsOn(chart.key));
+    const names = this.plot && chart.series?.length > 1 ? chart.series : [];
+    this.legend(names.map((name, i) => [name, embedded.colours[i % 6], ["solid", "dashed", "dotted", "double"][Math.floor(i / 6) % 4]]));
+    for (const own of this.element.querySelectorAll(".legend button")) own.ariaPressed = own.title === choice.setting;
+    this.notes([
+      [chart.caution, "caution"],
+      ...findings.map((finding) => [`${finding.number}. ${finding.rule}: ${whenFound(finding)}.`, "marked"]),
+      [chart.doc, "doc"],
+      [thinning(chart), "thinned"],
+    ]);
+  }
+}
+
+function whenFound({ onset, step }) {
+  return (onset < step ? `began by step ${shown(onset)}, ` : "") + `found at step ${shown(step)}`;
+}
+
+function thinning({ shown: [drawn, all] = [] }) {
+  if (!(drawn < all)) return "";
+  if (isLive) return `It draws ${shown(drawn)} of ${shown(all)} steps. Zoom in to see them all.`;
+  return `This file holds ${shown(drawn)} of its ${shown(all)} steps. The command "trackdiag view" shows them all.`;
+}

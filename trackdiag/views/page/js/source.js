@@ -1,0 +1,59 @@
+// Where the page's parts come from: the file itself, or the server of `trackdiag view`.
+
+const embedded = JSON.parse(document.getElementById("content").textContent);
+const isLive = !embedded.parts;
+const loaded = new Map();
+const MOST_LOADED = 300;
+
+async function unpacked(text) {
+  const packed = new Blob([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))]);
+  return new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+async function asked(path) {
+  const response = await fetch(path);
+  const answer = await response.json();
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
+}
+
+function once(id, load) {
+  if (!loaded.has(id)) {
+    if (loaded.size >= MOST_LOADED) loaded.delete(loaded.keys().next().value);
+    loaded.set(id, load());
+    loaded.get(id).catch(() => loaded.delete(id));
+  }
+  return loaded.get(id);
+}
+
+// The ids of a file's parts are those of `packing.py`. A file lacks some charts' earlier steps, and gives the last.
+function part(name, { key = "", step, isWhole } = {}) {
+  const run = name === "preset" ? "" : (choice.run ?? "");
+  if (isLive) {
+    const range = isWhole ? {} : { from: choice.from, to: choice.to };
+    const path = `api/${name}?${linkTo({ run, key, step, ...range }).slice(1)}`;
+    return once(path, () => asked(path));
+  }
+  if (name === "overview" && !run) return embedded.overview;
+  const id = [step, ""].map((own) => [name, run, key, own].join("\n")).find((own) => own in embedded.parts);
+  return id ? once(id, () => unpacked(embedded.parts[id])) : null;
+}
+
+// Calls `refresh` when the records have changed. A slow refresh is followed by a longer rest, to spare the training.
+async function follow(refresh, report) {
+  for (let seen = embedded.version; ; ) {
+    const began = performance.now();
+    try {
+      const { version } = document.hidden ? { version: seen } : await asked("api/version");
+      if (version !== seen) {
+        for (const id of loaded.keys()) if (!id.startsWith("api/preset")) loaded.delete(id);
+        await refresh();
+        seen = version;
+      }
+      report("Live");
+    } catch (error) {
+      report(error instanceof TypeError ? "Not live: the server does not answer" : `Not live: ${error.message}`);
+    }
+    await new Promise((resume) => setTimeout(resume, Math.max(700, 2 * (performance.now() - began))));
+  }
+}

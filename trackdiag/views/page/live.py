@@ -1,0 +1,129 @@
+"""The parts of the pages of runs that may still be training. It reads again only what has changed."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trackdiag.core.names import fingerprint, label
+from trackdiag.core.records import Report
+from trackdiag.store import run_file, waiting
+from trackdiag.store.history import History
+from trackdiag.store.record_format import FILE_NAME
+from trackdiag.store.runs import Run, find_places, read_run
+from trackdiag.views.page.comparison import ComparisonParts, by_name
+from trackdiag.views.page.run import MOST_POINTS, RunParts, empty_overview, has_values
+from trackdiag.views.sources import RunSource, Window
+
+_MOST_KEPT_REPORTS, _MOST_KEPT_RUNS = 400, 4
+
+
+class NoSuchPart(LookupError):
+    pass
+
+
+class _LiveSource(RunSource):
+    """Its columns stay in place as samples arrive, so it can take over the reports that `earlier` has read."""
+
+    def __init__(self, record: History, name: str, earlier: _LiveSource | None) -> None:
+        super().__init__(record, name, MOST_POINTS)
+        self._kept: dict[int, Report] = {} if earlier is None else dict(earlier._kept)
+        # The newest sample may since have been completed. If the one before it differs too, a resume cut the record.
+        newest = sorted(self._kept)[-2:]
+        for step in newest[1:]:
+            del self._kept[step]
+        if newest and (newest[0] not in self._moments or self._kept[newest[0]] != super().report(newest[0], False)):
+            self._kept.clear()
+
+    def _spread(self, steps: list[int], most: int) -> list[int]:
+        stride = 2 ** math.ceil(math.log2(max(1, len(steps) / (most - 1))))
+        return steps[::stride] + steps[-1:]
+
+    def report(self, step: int, histograms: bool) -> Report:
+        if histograms:
+            return super().report(step, histograms)
+        self._kept[step] = self._kept.pop(step) if step in self._kept else super().report(step, histograms)
+        if len(self._kept) > _MOST_KEPT_REPORTS:
+            del self._kept[next(iter(self._kept))]
+        return self._kept[step]
+
+
+class LiveRuns:
+    """The runs in some folders, as they stood at the last call of `look`."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._paths, self.version = paths, ""
+        self._read: dict[Path, tuple[object, Run]] = {}
+        self._opened: dict[Path, RunParts] = {}
+        self.look()
+
+    def look(self) -> str:
+        """Take in what has changed on disk, and return a word that changes with it."""
+        places, earlier = find_places(self._paths), self._read
+        stamps = {place: _stamp(place) for place in places}
+        if (version := fingerprint(repr(stamps))) != self.version:
+            self._read = {
+                place: earlier[place]
+                if earlier.get(place, (None,))[0] == stamp
+                else (stamp, read_run(place, len(places) == 1))
+                for place, stamp in stamps.items()
+            }
+            self._runs, self.version = by_name([run for _, run in self._read.values()]), version
+            vars(self).pop("_comparison", None)
+        return self.version
+
+    @functools.cached_property
+    def _comparison(self) -> ComparisonParts:
+        return ComparisonParts(list(self._runs.values()))
+
+    def part(self, name: str, run_name: str, key: str, window: Window, step: int | None) -> Any:
+        """`run_name` and `key` are only ever looked up among those of the records, and never used as a path."""
+        if not run_name and len(self._runs) > 1:
+            if name == "overview":
+                return self._comparison.overview()
+            return self._comparison.chart(key, window) if name == "chart" and key in self._comparison.panels else None
+        run = self._runs.get(run_name) if run_name else next(iter(self._runs.values()))
+        if run is None:
+            raise NoSuchPart(f"there is no run named {label(run_name)}")
+        if not has_values(run):
+            return empty_overview(run) if name == "overview" else None
+        parts = self._parts_of(run)
+        if (asked := step) is not None:
+            step = min(parts.source.samples, key=lambda own: abs(own - asked), default=None)
+        if name == "overview":
+            return parts.overview()
+        if name == "chart":
+            return parts.chart(key, window, step) if key in parts.panels else None
+        if name == "layers" and step is not None:
+            return parts.layers(step)
+        if name == "tensors" and key in parts.tensors.known:
+            source = parts.within(window) if step is None else parts.source.at(step)
+            return parts.tensors.through([key], source.steps, len(source.samples))
+        raise NoSuchPart(f"the run has no such part: {label(name)} {label(key)}")
+
+    def _parts_of(self, run: Run) -> RunParts:
+        parts = self._opened.pop(run.folder, None)
+        if parts is None or parts.run is not run:
+            assert run.record is not None
+            earlier: Any = parts and parts.source
+            parts = RunParts(run, _LiveSource(run.record, run.name, earlier))
+        self._opened[run.folder] = parts
+        if len(self._opened) > _MOST_KEPT_RUNS:
+            del self._opened[next(iter(self._opened))]
+        return parts
+
+
+def _stamp(place: Path) -> list[tuple[int, int] | None]:
+    record = place if place.is_file() else place / FILE_NAME
+    stamps: list[tuple[int, int] | None] = []
+    for file in (record, waiting.waiting_file(record), record.with_name(run_file.FILE_NAME)):
+        try:
+            status = os.stat(file)
+            stamps.append((status.st_mtime_ns, status.st_size))
+        except OSError:
+            stamps.append(None)
+    return stamps
