@@ -1,4 +1,4 @@
-"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors, many samples and the page."""
+"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors and many samples."""
 
 import argparse
 import os

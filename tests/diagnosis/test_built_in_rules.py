@@ -30,7 +30,7 @@ def firing(rule):
 def page_of(folder):
     assert main(["report", str(folder)]) == 0
     html = (folder / "report.html").read_text("utf-8")
-    return json.loads(re.search(r'id="content">(.*?)</script>', html)[1])
+    return json.loads(re.search(r'id="content">(.*?)</script>', html)[1])["overview"]
 
 
 @pytest.mark.parametrize("cause", BUILT_IN)
@@ -67,7 +67,7 @@ def test_every_declared_chart_is_on_the_page_and_a_finding_links_to_its_first():
             monitor.log({"loss": loss, "policy/approx_kl": 0.1, **policy_stats(logits, model(x))})
 
     page = page_of(monitor.dir)
-    drawn = {chart["key"] for section in page["sections"] for chart in section.get("charts", ())}
+    drawn = {chart["key"] for section in page["sections"] for chart in section["charts"]} | {page["loss"]["key"]}
     assert {chart for rule in BUILT_IN.values() for chart in rule.charts} <= drawn
     links = {finding["rule"]: finding["charts"][0] for finding in page["findings"]}
     assert links == {name: rule.charts[0] for name, rule in BUILT_IN.items()}

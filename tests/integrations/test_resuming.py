@@ -85,7 +85,7 @@ def test_lightning_goes_on_from_the_checkpoint_before_a_crash(dir, optimizers):
     lightning_fit(3, {"dir": dir}, optimizers=optimizers, start="saved/epoch=0.ckpt")
     (folder,) = [dir] if dir else folders()
     assert_same_record(folder)
-    assert trackdiag.load(folder).steps == (1, 2, 4, 6, 8) and list(trackdiag.load(folder).checkpoints) == [3, 6, 9]
+    assert trackdiag.load(folder).steps == (1, 2, 4, 6, 8, 9) and list(trackdiag.load(folder).checkpoints) == [3, 6, 9]
 
 
 @pytest.mark.slow

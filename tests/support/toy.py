@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import trackdiag
+
 ROOT = Path(__file__).parents[2]
 HYDRA_MAIN_WORKS = sys.version_info < (3, 14)  # there, Hydra 1.3 fails in argparse unless `launch` has patched it
 
@@ -84,3 +86,10 @@ def python(*arguments, check=True, timeout=150, **variables):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment(**variables))
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def record(folder, model=None, steps=20, every=5, **options):
+    model = model or mlp()
+    with trackdiag.watch(model, every=every, dir=folder, **options) as monitor:
+        train(model, steps, after=lambda _, loss: monitor.log({"loss": loss}))
+    return trackdiag.load(folder)

@@ -104,8 +104,11 @@ def test_a_run_whose_checkpoints_were_deleted_keeps_its_record(capsys):
 
 
 def test_a_checkpoint_right_after_a_resume_has_the_latest_sample():
-    assert trackdiag_train(*QUICK, "steps=10", "hydra.run.dir=run") == trackdiag_train("resume=run", "steps=11") == 0
-    assert load_checkpoint("run")["diagnostics"]["step"] == 7 and list(load("run").checkpoints) == [10, 11]
+    assert trackdiag_train(*QUICK, "steps=10", "hydra.run.dir=run") == 0
+    assert load_checkpoint("run")["diagnostics"]["step"] == 10
+    assert trackdiag_train("resume=run", "steps=12", "checkpoint.every=11") == 0
+    assert load_checkpoint("run/checkpoints/step-000011.pt")["diagnostics"]["step"] == 7
+    assert list(load("run").checkpoints) == [10, 11, 12]
 
 
 @pytest.mark.slow
@@ -132,7 +135,7 @@ def test_a_damaged_record_is_set_aside_and_training_goes_on(size):
     os.truncate("run/record.sqlite", size)
     with pytest.warns(TrackdiagWarning, match="a damaged record, which is now record.1.sqlite"):
         assert trackdiag_train("resume=run", "steps=30") == 0
-    assert load("run").steps == (14, 21, 28) and load_checkpoint("run")["step"] == 30
+    assert load("run").steps == (14, 21, 28, 30) and load_checkpoint("run")["step"] == 30
 
 
 def test_a_state_never_cuts_or_joins_another_runs_record():

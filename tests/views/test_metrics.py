@@ -1,8 +1,10 @@
 """A metric gets its charts from its declaration alone, and a finding gets those that its rule declares."""
 
+import base64
 import json
 import math
 import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -15,14 +17,21 @@ from trackdiag.cli import main
 from trackdiag.core.metrics import values_of
 from trackdiag.diagnosis.rules.catalog import BUILT_IN
 from trackdiag.views import panels, sources, specs
+from trackdiag.views.charts import Chart
 from trackdiag.views.plots.scales import colour_scale
 
 
 def page_of(*dirs):
-    """The page's content, and its charts by key."""
+    """The page's overview, and its charts by key, each with its doc and its whole spec."""
     assert main(["report", *dirs, "-o", "page.html"]) == 0
     content = json.loads(re.search(r'id="content">(.*?)</script>', Path("page.html").read_text("utf-8"))[1])
-    return content, {chart["key"]: chart for section in content["sections"] for chart in section.get("charts", ())}
+    overview, charts = content["overview"], {}
+    groups = [section["charts"] for section in overview.get("sections", ())]
+    for entry in filter(None, sum(groups, [overview.get("loss"), *overview.get("charts", ())])):
+        if packed := content["parts"].get(f"chart\n\n{entry['key']}\n"):
+            own = json.loads(zlib.decompress(base64.b64decode(packed)))
+            charts[entry["key"]] = entry | {"spec": Chart("", own["kind"], own["rows"], own["texts"]).spec()}
+    return overview, charts
 
 
 def cells(chart):

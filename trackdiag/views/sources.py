@@ -45,6 +45,21 @@ class Window(NamedTuple):
 WHOLE_RUN = Window()
 
 
+class Column:
+    """One sample without its histograms, and the tables that heatmaps take from it."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    @functools.cached_property
+    def layer_rows(self) -> list[dict[str, Any]]:
+        return tables.layer_rows(self.report)
+
+    @functools.cached_property
+    def by_block(self) -> dict[str, float]:
+        return grouped_series(self.report)
+
+
 class RunSource:
     """One run's record, as its charts need it. It reads only the samples that are drawn, and keeps them for reuse.
 
@@ -60,6 +75,7 @@ class RunSource:
     def __init__(self, record: History, name: str, points: int = MOST_POINTS) -> None:
         self.record, self.name, self.points = record, name, points
         self.timeline = timeline_of(record)
+        self._columns: dict[int, Column] = {}
         self._moments: dict[int, list[When]] = defaultdict(list)
         for moment in self.timeline.moments(record.sample_steps()):
             self._moments[moment.clock].append(moment)
@@ -96,7 +112,7 @@ class RunSource:
 
     def _copy(self) -> Self:
         other = copy.copy(self)
-        for name in ("reports", "latest", "layer_tables", "block_values", "largest_tensor", "largest_tensor_stats"):
+        for name in ("reports", "latest", "largest_tensor", "largest_tensor_stats"):
             vars(other).pop(name, None)
         return other
 
@@ -113,10 +129,16 @@ class RunSource:
         parts = filter(None, (part_at(self.record, moment, histograms) for moment in self._moments[step]))
         return functools.reduce(merged, parts, Report(step))
 
+    def column(self, step: int) -> Column:
+        """The copies that `within` and `at` make share these."""
+        if step not in self._columns:
+            self._columns[step] = Column(self.report(step, histograms=False))
+        return self._columns[step]
+
     @functools.cached_property
     def reports(self) -> dict[int, Report]:
         """The report of each of `steps`, without histograms."""
-        return {step: self.report(step, histograms=False) for step in self.steps}
+        return {step: self.column(step).report for step in self.steps}
 
     def whole_model(self, end: int) -> Report:
         """The first (0) or last (-1) sample of each part of the model."""
@@ -128,16 +150,6 @@ class RunSource:
     def latest(self) -> Report:
         """The last sample. The layers of an optimizer that steps less often come from that optimizer's last sample."""
         return functools.reduce(tables.brought_up_to_date, self.reports.values(), Report(0))
-
-    @functools.cached_property
-    def layer_tables(self) -> dict[int, list[dict[str, Any]]]:
-        """The layer table at each of `steps`."""
-        return {step: tables.layer_rows(report) for step, report in self.reports.items()}
-
-    @functools.cached_property
-    def block_values(self) -> dict[int, dict[str, float]]:
-        """The values by block and by role at each of `steps`."""
-        return {step: grouped_series(report) for step, report in self.reports.items()}
 
     def has_scalar(self, key: str) -> bool:
         """Whether `key` was logged, or is among the scalars of a sample that is drawn."""

@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from trackdiag.core.names import fingerprint, label
-from trackdiag.core.records import Report
 from trackdiag.store import run_file, waiting
 from trackdiag.store.history import History
 from trackdiag.store.record_format import FILE_NAME
 from trackdiag.store.runs import Run, find_places, read_run
 from trackdiag.views.page.comparison import ComparisonParts, by_name
 from trackdiag.views.page.run import MOST_POINTS, RunParts, empty_overview, has_values
-from trackdiag.views.sources import RunSource, Window
+from trackdiag.views.sources import Column, RunSource, Window
 
-_MOST_KEPT_REPORTS, _MOST_KEPT_RUNS = 400, 4
+_MOST_KEPT_COLUMNS, _MOST_KEPT_RUNS = 300, 4
 
 
 class NoSuchPart(LookupError):
@@ -31,25 +30,21 @@ class _LiveSource(RunSource):
 
     def __init__(self, record: History, name: str, earlier: _LiveSource | None) -> None:
         super().__init__(record, name, MOST_POINTS)
-        self._kept: dict[int, Report] = {} if earlier is None else dict(earlier._kept)
         # The newest sample may since have been completed. If the one before it differs too, a resume cut the record.
-        newest = sorted(self._kept)[-2:]
-        for step in newest[1:]:
-            del self._kept[step]
-        if newest and (newest[0] not in self._moments or self._kept[newest[0]] != super().report(newest[0], False)):
-            self._kept.clear()
+        known = {} if earlier is None else earlier._columns
+        whole = sorted(known)[:-1]
+        if whole and whole[-1] in self._moments and known[whole[-1]].report == self.report(whole[-1], False):
+            self._columns = {step: column for step, column in known.items() if step <= whole[-1]}
 
     def _spread(self, steps: list[int], most: int) -> list[int]:
         stride = 2 ** math.ceil(math.log2(max(1, len(steps) / (most - 1))))
         return steps[::stride] + steps[-1:]
 
-    def report(self, step: int, histograms: bool) -> Report:
-        if histograms:
-            return super().report(step, histograms)
-        self._kept[step] = self._kept.pop(step) if step in self._kept else super().report(step, histograms)
-        if len(self._kept) > _MOST_KEPT_REPORTS:
-            del self._kept[next(iter(self._kept))]
-        return self._kept[step]
+    def column(self, step: int) -> Column:
+        self._columns[step] = self._columns.pop(step, None) or super().column(step)  # type: ignore[arg-type]
+        if len(self._columns) > _MOST_KEPT_COLUMNS:
+            del self._columns[next(iter(self._columns))]
+        return self._columns[step]
 
 
 class LiveRuns:

@@ -22,7 +22,7 @@ from trackdiag.views.specs import preset
 _MOST_HISTOGRAMS = 40_000  # tensors times steps, at about 200 bytes each
 _MOST_LAYER_ROWS = 40_000  # layers times steps
 _MOST_ROWS_AT_EACH_STEP = 1100  # a larger chart of one step, such as that of an image, is kept only for the last
-_TENSORS_IN_A_PART = 32
+_TENSORS_IN_A_PART = 8
 
 
 class _File:

@@ -18,7 +18,7 @@ from trackdiag.views import panels, tables
 from trackdiag.views.page import facts
 from trackdiag.views.page.charts import chart_of, entry_of
 from trackdiag.views.page.tensors import TENSOR_CHARTS, Tensors, title_of
-from trackdiag.views.panels import Panel
+from trackdiag.views.panels import TENSOR_PANELS, Panel
 from trackdiag.views.sources import WHOLE_RUN, RunSource, Window
 
 MOST_POINTS = 2000
@@ -80,7 +80,9 @@ class RunParts:
         run, source, record = self.run, self.source, self.source.record
         on_top = [*self.maps.values(), *filter(None, [self.lead])]
         rest = [] if is_brief else [panel for panel in self.panels.values() if panel not in on_top]
-        drawn = {panel.key for panel in (*on_top, *rest)}
+        drawn = {
+            panel.key for panel in (*on_top, *rest, *(() if is_brief or not self.tensors.known else TENSOR_PANELS))
+        }
         return {
             **empty_overview(run),
             **facts.verdict(run, record),
@@ -123,13 +125,14 @@ class RunParts:
         source = self.source
 
         def report_at(step: int) -> Report:
-            return source.report(step, histograms=False)
+            return source.column(step).report
 
         declared = source.rule_charts.get(finding.rule) or ("grad_rms",)
         declared = tuple(sorted(declared, key=lambda name: name not in finding.evidence))
         charts = [label(key) for key in panels.keys_meant_by(declared, source) if key in drawn]
         return {
             **dataclasses.asdict(finding),
+            "rule": label(finding.rule),
             "where": label(finding.where),
             "onset": onset(finding, source.samples, report_at),
             "overrides": overrides_for(finding, self.run.info.get("config") or {}),

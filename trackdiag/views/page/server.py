@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -90,10 +91,17 @@ def listen(port: int | None) -> socket.socket:
 
 def serve(paths: Sequence[str], port: int | None) -> None:
     """Serve until Ctrl-C."""
-    app = app_for(LiveRuns(paths))
+    runs = LiveRuns(paths)
     with listen(port) as listener:
+        # The address is printed once the first screen is ready.
+        runs.part("overview", "", "", Window(), None)
+        html_of({})
+        for kind in ("curves", "heatmap", *TENSOR_CHARTS):
+            preset(kind)
+        if hasattr(os, "nice"):  # where the cores are few, training comes first
+            os.nice(10)
         port = listener.getsockname()[1]
         print(f"http://{ADDRESS}:{port}/", flush=True)
         say(f"Ctrl-C stops the server. From another machine, first run: ssh -L {port}:{ADDRESS}:{port} THIS_MACHINE")
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none")).run([listener])
+            uvicorn.Server(uvicorn.Config(app_for(runs), log_level="error", lifespan="off", ws="none")).run([listener])

@@ -44,8 +44,8 @@ def heatmap(columns: Columns, order: Sequence[str] = (), scale: ColourScale = LO
 def layer_heatmap(column: str, run: RunSource) -> Plot:
     """One column of the layer table, through training."""
     columns = {
-        step: {row["layer"]: row[column] for row in rows if row[column] is not None}
-        for step, rows in run.layer_tables.items()
+        step: {row["layer"]: row[column] for row in run.column(step).layer_rows if row[column] is not None}
+        for step in run.steps
     }
     outputs = None
     if column in tables.OUTPUT_COLUMNS:
@@ -55,7 +55,7 @@ def layer_heatmap(column: str, run: RunSource) -> Plot:
 
 def block_heatmap(column: str, run: RunSource) -> Plot:
     """One column of the layer table, pooled by block. A run that has no such values gets its layers'."""
-    columns = {step: values_of(f"block_{column}", values) for step, values in run.block_values.items()}
+    columns = {step: values_of(f"block_{column}", run.column(step).by_block) for step in run.steps}
     if not (blocks := _names(columns)):
         return layer_heatmap(column, run)
     depths: dict[str, int] = {}
@@ -77,6 +77,8 @@ def metric_heatmap(metric: Metric, run: RunSource) -> Plot:
     columns, labels, note = _grouped(columns, names, _way_to_combine(metric, _values(columns)))
     plot = _plot(columns, labels, note, colour_scale(metric, _values(columns)), name_log_scale=True)
     plot = dataclasses.replace(plot, notes={**plot.notes, "title": plot.notes["title"] + chosen})
+    if not any(name in names for own in labels.values() for name in own) and len(labels) == 1:
+        plot = dataclasses.replace(plot, layers=None)  # that one row is no layer's
     return against_transitions(plot, run)
 
 
@@ -120,7 +122,7 @@ def _values(columns: Columns) -> list[float]:
 
 
 def _grouped(
-    columns: Columns, order: Sequence[str], combine: str, outputs: Columns | None = None, most: int = MOST_ROWS
+    columns: Columns, order: Sequence[str], combine: str, outputs: Columns | None = None, most: int | None = None
 ) -> tuple[Columns, dict[str, list[str]], str]:
     """The columns by group, each group's layers by its label, and a note for the axis if any rows were combined.
 
@@ -128,7 +130,7 @@ def _grouped(
     """
     present = dict.fromkeys(_names(columns))
     names = [name for name in dict.fromkeys([*order, *present]) if name in present]
-    layers = {label: [names[i] for i in members] for label, members in grouped(names, most).items()}
+    layers = {label: [names[i] for i in members] for label, members in grouped(names, most or MOST_ROWS).items()}
     columns = outputs or columns
     groups = outermost(layers, set(_names(columns)))
     if outputs or groups != layers:  # a block's name alone then means its own value, so the others need a mark

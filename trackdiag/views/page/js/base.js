@@ -81,7 +81,9 @@ class Page {
   async drawCharts() {
     const turn = (this.turn = {});
     const open = this.figures.filter((figure) => figure.isOpen).map((figure) => [figure, figure.isInView]);
-    for (const [figure] of open.sort((a, b) => b[1] - a[1])) {
+    open.sort((a, b) => b[1] - a[1]);
+    for (const [i, [figure]] of open.entries()) {
+      if (isLive) open[i + 1]?.[0].load().catch(() => null); // the server makes the next while this one is drawn
       const began = performance.now();
       await figure.update();
       if (performance.now() - began > 20) await new Promise((resume) => setTimeout(resume));
@@ -89,6 +91,7 @@ class Page {
     }
   }
 
+  figureOf(key) { return this.charts.get(key); }
   get lastStep() { return this.overview.last_step; }
   get xName() { return "optimizer step"; }
   xOf(step) { return step; }

@@ -2,6 +2,8 @@
 
 const compiledKinds = new Map();
 const MOST_DOTS = 300;
+const GREY = "#808a96"; // it shows on light and on dark
+const AXIS = { titleFontWeight: 400, titlePadding: 8, labelFontSize: 11, domainColor: GREY, tickColor: GREY, gridColor: GREY, gridOpacity: 0.2 };
 const EMBED = { actions: false, renderer: "svg", tooltip: false, hover: false, defaultStyle: false, logLevel: 1 };
 
 const filled = (spec, what, text) =>
@@ -13,7 +15,7 @@ const filled = (spec, what, text) =>
 function compiled(kind) {
   const compile = async () => {
     const { $schema, title, ...spec } = filled(await part("preset", { key: kind, isWhole: true }), "field", (name) => name);
-    const config = { ...spec.config, aria: false, font: "system-ui, sans-serif", axis: { titleFontWeight: 400, titlePadding: 8, labelFontSize: 11, maxExtent: 400 } };
+    const config = { ...spec.config, aria: false, legend: { layout: { bottom: { direction: "vertical" } } }, font: "system-ui, sans-serif", axis: AXIS };
     // The bundle reaches the compiler only through vegaEmbed, which is given an empty spec to draw in its place.
     let made;
     const patch = (vega) => ((made = vega), {});
@@ -25,11 +27,15 @@ function compiled(kind) {
   return compiledKinds.get(kind);
 }
 
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: "11px system-ui, sans-serif" });
+const textWidth = (text) => Math.ceil(ruler.measureText(text).width);
+
 function relabel(spec, scale, values, labels) {
   spec.scales.push({ name: scale + "_labels", type: "ordinal", domain: values, range: labels });
   for (const axis of spec.axes.filter((own) => own.scale === scale)) {
     axis.encode = { labels: { update: { text: { signal: `scale('${scale}_labels', datum.value)` } } } };
     axis.labelLimit = 0;
+    if (axis.labelAngle && values.length <= 16) axis.labelOverlap = false;
   }
 }
 
@@ -42,6 +48,7 @@ function fitLegends(spec, chart, width) {
   }
   // The densities fade into the page's own colour, so that an empty bin never looks full in the dark.
   for (const scale of spec.scales) if (scale.range?.scheme === "blues") scale.range = ["rgba(30,130,200,0.12)", "rgba(30,130,200,1)"];
+  for (const scale of chart.series ? [] : spec.scales) if (scale.range?.[0] === "#000000") scale.range[0] = GREY;
 }
 
 function fitLines(spec, chart) {
@@ -50,7 +57,7 @@ function fitLines(spec, chart) {
   if (chart.rows.length > MOST_DOTS) spec.marks = spec.marks.filter((mark) => mark.type !== "symbol");
   for (const mark of spec.marks.flatMap((own) => own.marks ?? own).filter((own) => ["line", "symbol"].includes(own.type))) {
     mark.encode.update.opacity = { signal: "!singled || datum.series === singled ? 1 : 0.08" };
-    if (mark.type === "line") mark.encode.update.strokeWidth = { signal: "datum.series === singled ? 2.5 : 1.5" };
+    if (mark.type === "line") mark.encode.update.strokeWidth = { signal: `datum.series === singled ? 2.5 : ${chart.rows.length > MOST_DOTS ? 1 : 1.5}` };
   }
 }
 
@@ -58,27 +65,31 @@ function fitLines(spec, chart) {
 async function draw(element, chart, family, width) {
   const spec = filled(await compiled(chart.kind), "string", (name) => chart.texts[name] ?? "");
   const values = (field) => [...new Set(chart.rows.map((row) => row[field]))];
-  const fits = chart.kind !== "image";
-  Object.assign(spec, {
-    width: fits ? width : chart.size[0],
-    height: chart.size[1],
-    padding: { top: 14, right: 8, bottom: 2, left: 2 },
-    autosize: { type: fits ? "fit-x" : "pad", contains: "padding" },
-  });
+  Object.assign(spec, { height: chart.size[1], padding: { top: 14, right: 8, bottom: 2, left: 2 } });
   spec.data.find((data) => data.name === "wandb").values = chart.rows.map((row) => ({ ...row }));
   fitLegends(spec, chart, width);
   if (chart.series) fitLines(spec, chart);
   if (chart.span) spec.scales.find((scale) => scale.name === "x").domainRaw = { signal: `[${chart.span.map(Number)}]` };
+  let margin = 52;
   if (family.named) {
     const names = values(family[family.named]);
     const most = Math.min(44, Math.floor(width / 16));
     const inTwoLines = (name) => name.split(/(?<=:) /).flatMap((line) => shortNames([line], most));
-    relabel(spec, family.named, names, chart.kind === "intervals" ? names.map(inTwoLines) : shortNames(names, most));
+    const labels = chart.kind === "intervals" ? names.map(inTwoLines) : shortNames(names, most);
+    relabel(spec, family.named, names, labels);
+    if (family.named === "y") margin = Math.max(...labels.flat().map(textWidth)) + 12;
     if (chart.kind === "intervals") spec.height *= 1.4;
   }
   if (family.x === "step") {
     for (const axis of spec.axes) if (axis.scale === "x" && axis.title) axis.title = `${chart.xName} (a column for each sample)`;
     relabel(spec, "x", values("step"), values("step").map(chart.columnLabel));
   }
-  return (await vegaEmbed(element, spec, { ...EMBED, mode: "vega" })).view;
+  // Vega can fit a chart to its box, but lays every mark out twice to do so. A margin of known width spares that.
+  for (const axis of spec.axes) if (axis.orient === "left" && axis.labels !== false) axis.minExtent = axis.maxExtent = margin;
+  spec.width = Math.min(width - margin - 40, chart.kind === "image" ? chart.size[0] : Infinity);
+  for (const axis of spec.axes) axis.titleLimit = axis.orient === "left" ? Math.max(160, spec.height + 40) : spec.width + 60;
+  if (family.named === "x") spec.autosize = { type: "fit-x", contains: "padding" }, (spec.width = width); // its labels slant
+  // A browser paints thousands of SVG cells slowly, so those go on a canvas, under the text.
+  const renderer = family.x === "step" || chart.kind === "image" ? "hybrid" : "svg";
+  return (await vegaEmbed(element, spec, { ...EMBED, mode: "vega", renderer })).view;
 }

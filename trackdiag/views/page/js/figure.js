@@ -37,7 +37,7 @@ class Figure {
     if (!whole) return;
     const chart = this.page.fitted(whole);
     const width = Math.floor(this.drawing.clientWidth);
-    const look = JSON.stringify([chart, width]);
+    const look = JSON.stringify([chart, width], (key, value) => (key === "at" ? value.std : value));
     if (look !== this.look) {
       const element = document.createElement("div");
       const view = chart.rows.length ? await draw(element, chart, familyOf(chart.kind), width) : null;

@@ -28,7 +28,7 @@ async function show() {
     const target = page.target !== (page.target = choice.chart) && choice.chart;
     await page.show();
     if (turn !== showing) return;
-    if (target) page.charts.get(target)?.element.scrollIntoView({ block: "center" });
+    if (target) page.figureOf(target)?.element.scrollIntoView({ block: "center" });
     else if (isNew && !isFirst) scrollTo(0, isAnother ? (scrolled.get(choice.run) ?? 0) : top);
     problem.hidden = true;
   } catch (error) {

@@ -150,9 +150,9 @@ class Plot {
     if (choice.step !== undefined && isDrawn(choice.step)) mark(column ? "chosen step" : "chosen step line", this.xOf(choice.step) - column / 2, 0, column, height);
     const names = this.rowsOf(choice.layer);
     if (names.length) mark("chosen layer", 0, band(names)[0], width, band(names)[1]);
-    for (const row of choice.layer && !this.names.length ? this.rows : []) {
-      if (this.layerOf(row) && isRelated(this.layerOf(row), choice.layer)) mark("chosen layer", this.centre("x", row.x), 0, 0, height);
-    }
+    const isChosen = (row) => choice.layer && !this.names.length && this.layerOf(row) && isRelated(this.layerOf(row), choice.layer);
+    const places = this.rows.filter(isChosen).map((row) => this.centre("x", row.x));
+    if (places.length) mark("chosen layer", Math.min(...places) - 4, 0, Math.max(...places) - Math.min(...places) + 8, height);
     if (this.chart.series) this.view.signal("singled", this.chart.series.includes(choice.setting) ? choice.setting : "").run();
   }
 }

@@ -53,8 +53,8 @@ class RunPage extends Page {
       button(evidence, "See the chart of " + key, () => {
         const titles = this.overview.sections.filter((section) => section.charts.some((chart) => chart.key === key)).map((section) => section.title);
         const where = { step: finding.onset, layer: finding.where || undefined, tensor: undefined, from: undefined, to: undefined };
-        choose({ ...where, chart: key, open: opened(...titles) });
-        this.charts.get(key).element.scrollIntoView({ block: "center" });
+        choose({ ...where, chart: key, open: opened(...(this.charts.has(key) ? titles : [DETAIL])) });
+        this.figureOf(key).element.scrollIntoView({ block: "center" });
       }, "link");
     }
     add(evidence, "span", Object.entries(finding.evidence).map(([name, value]) => `${name} ${shown(value)}`).join(" · "));
@@ -95,6 +95,10 @@ class RunPage extends Page {
     [values, checkpoints, config].forEach((rows, i) => (this.tables[i].show(rows), (this.tables[i].element.hidden = !rows.length)));
     this.section("Checkpoints", checkpoints.length > 0);
     this.section("Config", config.length > 0);
+  }
+
+  figureOf(key) {
+    return super.figureOf(key) ?? this.tensors?.figures.get(key);
   }
 
   get map() {

@@ -1,6 +1,6 @@
 // A table that can be searched and sorted. It shows a page of rows at a time, since a layer table may have thousands.
 
-const PAGE_ROWS = 100;
+const PAGE_ROWS = 50;
 
 class Table {
   // `cell(element, row, column)` may fill a cell itself, and then returns it. `isChosen(row)` marks a row.

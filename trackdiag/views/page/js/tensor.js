@@ -49,6 +49,7 @@ class TensorView {
     this.select.onchange = () => this.pick(this.select.value);
     const charts = add(parent, "div", undefined, "charts small");
     const figures = ["histogram", "distribution", "band"].map((key) => new Figure(charts, key, page, () => this.chart(key)));
+    this.figures = new Map([["distribution", figures[1]], ["magnitudes", figures[1]], ["band", figures[2]]]);
     this.showScale = choices(figures[1].controls, "Scale", SCALES, (scale) => choose({ scale }));
   }
 

@@ -1,0 +1,194 @@
+"""Real tasks on the page of one run."""
+
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+import trackdiag
+from tests.support.jobs import JOB, started
+from tests.support.toy import ROOT, mlp, record, trackdiag_train, train
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
+HERE = "wandb.mode=disabled", "hydra.run.dir=run"
+
+
+def number(text):
+    return float(text.replace(",", ""))
+
+
+def test_from_the_map_to_a_tensors_spread_at_a_step_and_back(reader):
+    history = record("run", saliency=True)  # samples 1, 2, 4, 5, 10, 15 and 20
+    reader.show("run")
+    assert reader.inner_text(".headline") == "No rule found a fault."
+    assert [chart.get_attribute("id") for chart in reader.locator(".chart:visible").all()] == [
+        "chart-loss",
+        "chart-map",
+    ]
+
+    reader.click_on("map", 4.5 / 7, 0.75)
+    stats = history.report(10).tensors["grad"]["2.weight"]
+    assert reader.chart("histogram").locator("h3").inner_text() == "Histogram of grad 2.weight at step 10"
+    tip = reader.point_at("histogram", 0.5, 0.02)  # far above any bar
+    low, high = map(number, tip["values"].split(" to "))
+    inside = abs(stats.histogram.edges[:-1] - low) < (high - low) / 4
+    assert tip["count"].startswith(f"{stats.histogram.counts[inside].item()} of 48")
+    assert number(tip["std"]) == pytest.approx(stats.std, rel=5e-3)
+    assert reader.locator(".chosen-row").all_inner_texts()[0].split()[:2] == ["2", "2"]
+
+    reader.open("Gradients", "Attribution")
+    for key in ("loss", "grad_rms", "distribution", "band", "saliency_by_step"):
+        assert reader.chart(key).locator(".chosen.step").count() == 1, key
+    assert reader.chart("grad_rms").locator(".chosen.layer").count() == 1
+    assert all("at step 10" in reader.chart(key).inner_text() for key in ("gradient_flow", "saliency_bars"))
+
+    link = reader.url
+    reader.click_on("loss", 0.999, 0.9).get_by_text("Layer table at step 20").wait_for()
+    reader.go_back()
+    reader.get_by_text("Layer table at step 10").wait_for()
+    assert "grad 2.weight at step 10" in reader.go(link).chart("histogram").inner_text()
+
+
+def test_a_zoom_carries_to_every_chart_and_thinning_is_announced(reader):
+    history = record("run", steps=100, every=1)
+    reader.show("run")
+    assert (
+        "This file holds" in reader.chart("map").inner_text() and "of its 100 steps" in reader.chart("map").inner_text()
+    )
+    assert "holds" not in reader.chart("loss").inner_text()
+    reader.drag("loss", 0.3, 0.5)
+    assert "from=30&to=50" in reader.url
+    first, last = (int(reader.point_at("map", x)["step"]) for x in (0.01, 0.99))
+    assert 30 <= first < 33 and 47 < last <= 50
+    tip = reader.point_at("loss", 0.5)
+    assert number(tip["loss"]) == pytest.approx(history.series("loss").values[int(tip["step"]) - 1], rel=1e-3)
+    assert reader.press("zoomed").point_at("map", 0.99)["step"] == "100"
+    assert "no values in the chosen steps" in reader.enter("From step", 500).chart("map").inner_text()
+
+
+def test_the_picker_and_the_table_search_and_sort(reader):
+    record("run", nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.ReLU(), nn.Linear(16, 3)))
+    reader.show("run").open("Layers and tensors").enter("Search the tensors", " 1.weight PARAM ")
+    assert reader.locator("option").all_inner_texts() == ["param 1.weight"]
+    tip = reader.point_at("distribution", 0.01)  # a norm's gain starts as a constant
+    assert (tip["step"], tip["values"], tip["count"], tip["std"]) == ("1", "1", "16 of 16 (100%)", "0")
+    assert 'No tensor matches "zebra".' in reader.enter("Search the tensors", "zebra").inner_text(".picker")
+
+    for expected in (["0", "32", "51", "112"], ["112", "51", "32", "0"]):
+        assert [row["parameters"] for row in reader.press("parameters").table("the layers")] == expected
+    assert "0" in [row["layer"] for row in reader.enter("Search the layers", "  112 ").table("the layers")]
+    assert not reader.enter("Search the layers", "zebra").table("the layers")
+    assert reader.get_by_text('Nothing matches "zebra".').is_visible()
+
+
+def test_the_keyboard_reaches_a_step_and_a_layer_on_a_dark_phone(reader):
+    record("run")
+    reader.set_viewport_size({"width": 400, "height": 800})
+    reader.emulate_media(color_scheme="dark")
+    reader.show("run")
+    for _ in range(12):
+        reader.keyboard.press("Tab")
+        if reader.evaluate("document.activeElement.matches('#chart-map .area')"):
+            break
+    for key in ("ArrowLeft", "ArrowLeft", "ArrowDown", "ArrowDown", "Tab", "Enter"):
+        reader.keyboard.press(key)
+    assert reader.settle().get_by_text("Histogram of grad 2.weight at step 15").is_visible()
+    assert reader.open().fits()
+    paper = "getComputedStyle(document.body).backgroundColor"
+    assert reader.evaluate(paper) == "rgb(20, 23, 28)"
+    assert reader.press("Switch between light and dark").evaluate(paper) == "rgb(255, 255, 255)"
+
+
+def test_a_collapsed_run_shows_when_and_where_and_warns_of_its_saliency(reader):
+    collapse = "task.model.depth=12", "optimizer.lr=0.01", "schedule.warmup_steps=0", "norm.placement=post"
+    assert trackdiag_train(*collapse, "steps=45", "checkpoint.every=10", "checkpoint.keep=1", *HERE) == 0
+    history = trackdiag.load("run")
+    (finding,) = history.findings
+    began = next(r.step for r in history.reports if r.scalars["sample_similarity/blocks.11"] > 0.999)
+    reader.show("run")
+    assert began < finding.step and f"began by step {began}, found at step 16" in reader.inner_text(".finding")
+    reader.press("See the chart of token_similarity")
+    assert reader.chart("token_similarity").locator(".onset, .found, .at-fault").count() == 3
+    assert reader.chart("token_similarity").evaluate("chart => chart.getBoundingClientRect().top < innerHeight")
+
+    reader.keyboard.press("Escape")
+    reader.press(f"step {began}").open()
+    assert reader.get_by_text("Layer table at step 45").is_visible() and "at step 45" in reader.inner_text(".facts")
+    assert "hardly depends on the input" in reader.chart("saliency_bars").inner_text()
+    assert reader.get_by_role("button", name="Log magnitude").get_attribute("aria-pressed") == "true"
+    tip = reader.press("Per step").point_at("distribution", 0.99, 0.3)
+    assert tip["step"] == "45" and 0 < number(tip["std"]) < 1e-9
+
+    kept = {int(file.stem[5:]) for file in Path("run/checkpoints").glob("step-*.pt")}
+    states = {int(row["step"]): row["state"] for row in reader.table("the checkpoints")}
+    assert states == {step: "kept" if step in kept else "deleted" for step in (10, 20, 30, 40, 45)} and len(kept) < 3
+    assert reader.chart("train/loss").locator(".checkpoint").count() == len(kept)
+    assert {"setting": "optimizer.lr", "value": "0.01"} in reader.enter("Search the config", "lr").table("the config")
+    assert {row["key"]: row["at step"] for row in reader.table("the last values")}["val/accuracy"] == "45"
+
+
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+def test_nan_is_marked_and_an_empty_run_has_a_page(reader):
+    model = mlp()
+    with trackdiag.watch(model, every=1, dir="live") as monitor:
+        assert "no samples yet" in reader.show("live").open().inner_text(".headline")
+        optimizer = train(model, 2, after=lambda _, loss: monitor.log({"loss": loss}))
+        model[2].bias.data[0] = math.nan
+        train(model, 1, optimizer, after=lambda _, loss: monitor.log({"loss": loss}))
+    reader.show("live").click_on("map", 0.9)
+    assert reader.point_at("map", 0.9)["RMS"] == reader.point_at("loss", 0.99)["loss"] == "NaN or inf"
+    assert "no finite value" in reader.chart("histogram").inner_text() and reader.locator("td.nonfinite").count()
+    assert "The run diverged." in reader.open().inner_text(".heading")
+
+
+def test_several_findings_each_lead_to_their_chart_and_layer(reader):
+    def alarms(history):
+        if history.step >= 10:
+            yield trackdiag.Finding("first", "warning", "0", 5, "One.")
+            yield trackdiag.Finding("second", "error", "2", 10, "Two.")
+
+    record("run", rules=[alarms])
+    assert reader.show("run").inner_text(".headline") == "2 findings to look at."
+    assert reader.chart("loss").locator(".badge").all_inner_texts() == ["1", "2"]
+    reader.locator(".finding", has_text="Two.").get_by_role("button").click()
+    assert reader.settle().locator(".chip").all_inner_texts() == [
+        "step 10 \N{MULTIPLICATION SIGN}",
+        "2 \N{MULTIPLICATION SIGN}",
+    ]
+    assert reader.locator(".chart.target").get_attribute("id") == "chart-grad_rms"
+
+
+def test_a_killed_run_says_so_and_shows_what_it_has(reader):
+    with started(*JOB, "steps=100000", *HERE, past=10) as job:
+        job.kill()
+        job.wait()
+    assert "still training, or it was killed" in reader.show("run").inner_text(".heading")
+    assert "at step 1" in reader.click_on("map", 0.01).open().chart("histogram").inner_text()
+
+
+def test_an_rl_run_relates_transitions_to_steps(reader):
+    assert trackdiag_train("task=cartpole", "steps=8", *HERE) == 0
+    transitions = trackdiag.load("run").series("transitions").values
+    tip = reader.show("run").point_at("episode/return", 0.5)
+    assert number(tip["transitions"]) == transitions[int(tip["step"]) - 1]
+    assert f"transitions {transitions[3]:,.0f}" in reader.enter("Step", 4).inner_text(".chips")
+    assert "transitions (a column" in reader.chart("map").inner_text()
+    assert "optimizer step (a column" in reader.press("Optimizer steps").open().chart("map").inner_text()
+
+
+def test_a_record_of_the_first_release_has_no_log_scale_and_says_so(reader):
+    shutil.copytree(ROOT / "tests/fixtures/v1", "old")
+    reader.show("old").open().press("Log magnitude")
+    assert "no recorded magnitudes" in reader.chart("distribution").inner_text()
+    assert "count" in reader.point_at("distribution", 0.5)
+
+
+def test_long_names_keep_what_tells_them_apart(reader):
+    model = nn.Sequential()
+    for name in ("lora_A", "lora_B"):
+        model.add_module(f"{'base_model_' * 6}{name}", nn.Linear(6, 6))
+    record("run", model)
+    reader.set_viewport_size({"width": 400, "height": 800})
+    assert all(name in reader.show("run").chart("map").inner_text() for name in ("lora_A", "lora_B"))
