@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trackdiag.core.names import label
+from trackdiag.views.charts import caption
 from trackdiag.views.panels import Panel
 from trackdiag.views.sources import RunSource, SweepSource
 from trackdiag.views.specs import BY_TRANSITIONS, CHECKPOINT
@@ -19,7 +20,7 @@ def chart_of(panel: Panel, source: RunSource | SweepSource) -> dict[str, Any] | 
     """None if it has nothing to show. The page itself marks the checkpoints, and labels steps with transitions."""
     plot = panel.plot(source)
     chart = panel.chart(plot)
-    rows = [row for row in chart.rows if row.get("state") != CHECKPOINT]
+    rows = [_joinable(row) for row in chart.rows if row.get("state") != CHECKPOINT]
     if not rows and not (source.window.is_narrowed and plot.shown):
         return None
     return {
@@ -34,3 +35,10 @@ def chart_of(panel: Panel, source: RunSource | SweepSource) -> dict[str, Any] | 
         "hasLayers": plot.layers is not None,
         "members": [(label(row), [label(name) for name in own]) for row, own in (plot.layers or {}).items()],
     }
+
+
+def _joinable(row: dict[str, Any]) -> dict[str, Any]:
+    """Vega keeps an axis's labels as the keys of a JavaScript object, in which this one name cannot be set."""
+    if "__proto__" not in row.values():
+        return row
+    return {column: caption(value) if value == "__proto__" else value for column, value in row.items()}
