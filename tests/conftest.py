@@ -14,6 +14,8 @@ settings.register_profile(
     "quick", max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
 torch.set_num_threads(1)  # the tests run in two processes
 gc.set_threshold(100_000)  # see support/site/sitecustomize.py
 
@@ -43,7 +45,7 @@ def wandb_stays_here(tmp_path_factory):
         WANDB_ERROR_REPORTING="false",
         WANDB_SILENT="true",
         OMP_NUM_THREADS="1",
-        TRACKDIAG_REDUCER="fused",
+        TRACKDIAG_REDUCER=os.environ.get("TRACKDIAG_TEST_REDUCER", "fused"),
     )
 
 
@@ -83,13 +85,14 @@ def stand_in():
 
 @pytest.fixture(params=["fused", "plain"])
 def each_reducer(request, monkeypatch):
-    monkeypatch.setenv("TRACKDIAG_REDUCER", request.param)
+    monkeypatch.setenv("TRACKDIAG_REDUCER", os.environ.get("TRACKDIAG_TEST_REDUCER", request.param))
 
 
 @pytest.fixture
 def either_reducer(request, monkeypatch):
-    """For a table of cases about capture, which the two reducers share between them."""
-    monkeypatch.setenv("TRACKDIAG_REDUCER", ("fused", "plain")[zlib.crc32(request.node.name.encode()) % 2])
+    """For a table of cases about capture, which the reducers share between them. TRACKDIAG_TEST_REDUCER picks one."""
+    own = ("fused", "plain", "batched")[zlib.crc32(request.node.name.encode()) % 3]
+    monkeypatch.setenv("TRACKDIAG_REDUCER", os.environ.get("TRACKDIAG_TEST_REDUCER", own))
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ def test_with_no_login_it_checks_what_it_can(capsys):
 
 
 def test_it_notices_a_reducer_that_is_wrong(capsys, monkeypatch):
-    wrong = reduce.Reducer(lambda tensors, bins: reduce.PLAIN.reduce([1.01 * t for t in tensors], bins), False)
+    wrong = reduce.Reducer("wrong", lambda tensors, bins: reduce.PLAIN.reduce([1.01 * t for t in tensors], bins), False)
     monkeypatch.setattr(reduce, "reducer_for", lambda _: wrong)
     assert main(["doctor"]) == 1 and "These steps failed: reducer, record." in capsys.readouterr().out
 

@@ -33,7 +33,7 @@ def tensors(draw):
 
 
 def row_of(tensor, reducer=plain, histograms=True):
-    assert fused.ready()
+    assert fused.ready(waits=True)
     partials = reducer.reduce([tensor], histograms)
     reduce.to_host(partials)
     return merge(partials[0])

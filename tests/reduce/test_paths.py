@@ -31,16 +31,17 @@ def test_the_number_of_kernels_does_not_grow_with_the_number_of_tensors():
     counts = []
     for number in (10, 1000):
         tensors = [torch.randn(100 + 3000 * (i % 2)) for i in range(number)]
+        batched.reduce(tensors, True)  # the padding is made once
         with Kernels() as kernels:
             batched.reduce(tensors, True)
         counts.append(len(kernels.names))
-    assert counts[0] == counts[1] < 250
+    assert counts[0] == counts[1] < 100
 
 
 def test_a_sample_reads_no_value_on_the_way_and_crosses_once(monkeypatch):
     """Tensors with no values at all stand in for a device: any read of one on the host would raise."""
     with torch.device("meta"):
-        assert len(reduce.reduce([torch.empty(5), torch.empty(3, 3000).t(), torch.empty(1 << 21)], True)[2]) == 2
+        assert len(reduce.reduce([torch.empty(5), torch.empty(3, 3000).t(), torch.empty(1 << 21)], True)[2]) == 4
 
     transfers, cpu, kernels = [], torch.Tensor.cpu, Kernels()
     monkeypatch.setattr(reduce, "reducer_for", lambda _: reduce.BATCHED)

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from trackdiag.attribution.inputs import Batch, Names, label, padding_masks
 from trackdiag.attribution.outputs import before_squash, scored_output
 from trackdiag.attribution.packing import padded
-from trackdiag.attribution.sums import Sums
+from trackdiag.attribution.sums import Sums, in_float64
 from trackdiag.core.notices import InputError, warn
 from trackdiag.core.records import FeatureScores
 from trackdiag.torch_access import nested
@@ -213,7 +213,7 @@ class _SaliencyPass:
 
         if rows.start == 0:
             _check_independence(values, gradients)
-            totals = values.detach().double().reshape(count, -1).sum(1)
+            totals = in_float64(values.detach()).reshape(count, -1).sum(1)
             self.outputs_sum_to_constant = values[0].numel() > 1 and bool((totals - 1).abs().max() < 1e-3)
         real = {path: self._not_padding(path, leaf, rows) for path, leaf in leaves.items()}
         counted = torch.ones_like(values)
@@ -221,12 +221,13 @@ class _SaliencyPass:
             if values.ndim > mask.ndim > 1 and values.shape[: mask.ndim] == mask[rows].shape:
                 counted *= _expanded(mask[rows].to(values.device), values.shape)
 
-        first = {path: leaf.new_zeros(real[path].shape[1:], dtype=torch.float64) for path, leaf in leaves.items()}
+        real = {path: mask.cpu() if leaves[path].is_mps else mask for path, mask in real.items()}
+        first = {path: in_float64(leaf.new_zeros(real[path].shape[1:])) for path, leaf in leaves.items()}
         second = {path: torch.zeros_like(zeros) for path, zeros in first.items()}
         for direction in self._directions(values, generator):
             for path, gradient in zip(leaves, gradients(direction * counted), strict=True):
                 if gradient is not None:
-                    squares = gradient.double().square()
+                    squares = in_float64(gradient).square()
                     squares = squares.sum(-1) if self.sums[path].tokens else squares
                     draw = torch.where(real[path], squares, 0).sum(0)
                     first[path] += draw

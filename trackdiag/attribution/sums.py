@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 
 
+def in_float64(values: Tensor) -> Tensor:
+    """On the host, if its device has no float64."""
+    return (values.cpu() if values.is_mps else values).double()
+
+
 @dataclass
 class Sums:
     """Running sums over the real (not padded) examples, for each feature of one input."""
@@ -24,7 +29,7 @@ class Sums:
     tokens: bool = False  # whether the input is token ids, which are scored through their embeddings
 
     def add_inputs(self, values: Tensor, real: Tensor) -> None:
-        values = values.detach().double()
+        values = in_float64(values.detach())
         if self.origin is None:
             self.origin = values[0].nan_to_num(0, 0, 0).clone()
         centred = torch.where(real[..., None] if self.tokens else real, values - self.origin, 0)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from trackdiag.core.names import storable
 from trackdiag.torch_access import shards
+
+_MOST_STEPS_UNREAD, _MOST_UNREAD = 8, 1000
 
 
 class Logged:
@@ -53,13 +56,46 @@ class Logged:
 
     def ready(self) -> bool:
         """Whether `read` would return without waiting."""
-        on_host = all(not isinstance(value, Tensor) or value.is_cpu for value in self._values.values())
-        return on_host and all(event.query() for event in self._events)
+        return self.can_get_ready and all(event.query() for event in self._events)
+
+    @property
+    def can_get_ready(self) -> bool:
+        """False for a value on a device other than CUDA's, which cannot be read without a wait."""
+        return all(not isinstance(value, Tensor) or value.is_cpu for value in self._values.values())
 
     def read(self) -> dict[str, float]:
+        """Call it first on the training thread. After that it touches no device, and any thread may."""
         for event in self._events:
             event.synchronize()
-        return {key: float(value) for key, value in self._values.items()}
+        self._events, self._values = [], {key: float(value) for key, value in self._values.items()}
+        return dict(self._values)
+
+
+class Unread:
+    """Logged values that are still on a device, in order.
+
+    Only the training thread reads them. On another, a read can abort the process on MPS, or break a graph's capture.
+    """
+
+    def __init__(self, on_read: Callable[[int, Logged], None]) -> None:
+        self._on_read = on_read
+        self._waiting: deque[tuple[int, Logged]] = deque()
+
+    def add(self, step: int, logged: Logged) -> None:
+        self._waiting.append((step, logged))
+        if step - self._waiting[0][0] >= _MOST_STEPS_UNREAD and not self._waiting[0][1].can_get_ready:
+            self.read_all()
+        while self._waiting and (self._waiting[0][1].ready() or len(self._waiting) > _MOST_UNREAD):
+            self._read_one()
+
+    def read_all(self) -> None:
+        while self._waiting:
+            self._read_one()
+
+    def _read_one(self) -> None:
+        step, logged = self._waiting.popleft()
+        logged.read()
+        self._on_read(step, logged)
 
 
 def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -100,6 +100,7 @@ class OptimizerSample:
     loss_scale: float | None = 1.0  # None when a scaler is at work that `watch` was not given
     scale_at_step: float = 1.0  # a fused optimizer gets gradients that are still scaled
     scalars: dict[str, float] = field(default_factory=dict)
+    suspects: Any = None  # on a device, the `origins.Suspects` for a NaN, until the sample is on the host
     producers: dict[str, str] = field(default_factory=dict)  # for each module, the one whose output it took
     attributions: dict[str, FeatureScores] = field(default_factory=dict)
     withheld: dict[str, Reason] = field(default_factory=dict)

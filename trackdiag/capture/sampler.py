@@ -24,6 +24,7 @@ from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.ownership import Ownership
 from trackdiag.capture.sample import Sample
 from trackdiag.capture.step_reader import StepReader
+from trackdiag.capture.weights import WeightRows
 from trackdiag.core.notices import Notices, Reason
 from trackdiag.torch_access import torch_private
 
@@ -60,6 +61,7 @@ class Sampler:
         self._counter, self._groups = StepCounter(layers), Groups(layers)
         self._schedule = Schedule(layers, optimizers, options.every, options.total_steps, self._counter)
         self._collector = SampleCollector(self._is_whole, on_sample)
+        self._weights = WeightRows(options.histograms)
         self.loss_scale = LossScale(options.scaler)
         self._reader: StepReader | None = None  # of the running step, if that is sampled
         self._read_ahead: dict[TrackedOptimizer, StepReader] = {}  # of the next steps of optimizers inside wrappers
@@ -216,7 +218,9 @@ class Sampler:
         return Ownership(tracked, self._steps.optimizers, self._layers)
 
     def _new_reader(self, tracked: TrackedOptimizer, ownership: Ownership) -> StepReader:
-        reader = StepReader(tracked, ownership, self._layers, self._options, self._measurer, self._notices)
+        reader = StepReader(
+            tracked, ownership, self._layers, self._options, self._measurer, self._notices, self._weights
+        )
         reader.read_weights(leads=reader.sample.step > self.step)
         return reader
 

@@ -17,9 +17,10 @@ from trackdiag.capture.layers import Layers, parent
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.ownership import Ownership
 from trackdiag.capture.parameter_steps import ParameterSteps, measure_weights
-from trackdiag.capture.reducing import PieceRows, reduce_named
+from trackdiag.capture.reducing import PieceRows
 from trackdiag.capture.sample import ACTIVATIONS, NO_SCALER, OptimizerSample
 from trackdiag.capture.updates import Updates
+from trackdiag.capture.weights import WeightRows
 from trackdiag.core.notices import Notices, Reason
 from trackdiag.core.records import SIGNALS
 from trackdiag.measurements.arguments import Group
@@ -50,11 +51,12 @@ class StepReader:
         options: WatchOptions,
         measurer: Measurer,
         notices: Notices,
+        weights: WeightRows,
     ) -> None:
         self.sample = OptimizerSample(tracked.count + 1, tracked.number, tracked.count + 1, tracked.by_hand)
         self._ownership, self._layers, self._options = ownership, layers, options
         self._held, self._parameters = ownership.held, ownership.parameters
-        self._measurer, self._notices = measurer, notices
+        self._measurer, self._notices, self._weights = measurer, notices, weights
         self._updates: Updates | None = None
         self._parameter_steps: ParameterSteps | None = None
         self._running: BackwardPass | None = None
@@ -102,7 +104,7 @@ class StepReader:
         selected = {name: p for name, p in self._parameters.items() if self._layers.selected(name)}
         if "param" in signals:
             with self._measuring("param"):
-                sample.partials["param"] = reduce_named(selected, self._options.histograms)
+                sample.partials["param"] = self._weights.reduce(selected)
         if self._parameters and (subjects := self._measurer.subjects(["before_step"])):
             with self._measuring(*subjects), torch_private.unobserved():
                 self._measure_weights(leads)
@@ -199,14 +201,22 @@ class StepReader:
             sample.results = self._measurer.settled(sample.results)
         for name, reason in list(self._measurer.dropped.items()):
             sample.withhold(name, reason)
-        self._bring_to_host(None if "update" in sample.withheld else self._updates)
+        if self._updates is not None and "update" not in sample.withheld:
+            sample.partials["update"] = self._updates.partials
+            if self._updates.least_stride > 1:
+                sample.estimated["update"] = (
+                    f"from about one value in {self._updates.least_stride} of each large tensor, "
+                    "to keep the copy within update_budget_mb"
+                )
+        self._bring_to_host()
         names = (*self._layers.parameters, *self._layers.modules)
         sample.shown = self._layers.in_forward_order(filter(self._layers.selected, names))
         return sample
 
-    def _bring_to_host(self, updates: Updates | None) -> None:
+    def _bring_to_host(self) -> None:
         sample = self.sample
         partials = [partial for table in sample.partials.values() for partial in table.values()]
+        partials += [rows for _, _, rows, _ in (sample.suspects.calls if sample.suspects else ())]
         values = (value for result in sample.results for value in result.values.values())
         pieces = {
             (signal, name): rows
@@ -216,16 +226,13 @@ class StepReader:
         }
         slots: list[tuple[object, str]] = [(value, part) for value in values for part in ("data", "weight")]
         slots += [(rows, "values") for rows in pieces.values()]
+        slots += [(total, "value") for total in (sample.suspects.totals() if sample.suspects else ())]
         waiting = [slot for slot in slots if isinstance(getattr(*slot), Tensor)]
         with torch_private.unobserved():
-            arrays = to_host(partials + (updates.partials() if updates else []), [getattr(*slot) for slot in waiting])
+            arrays = to_host(partials, [getattr(*slot) for slot in waiting])
         for (value, part), array in zip(waiting, arrays, strict=True):
             setattr(value, part, array)
         sample.share.gradient_pieces = {key: (rows.piece, rows.values) for key, rows in pieces.items()}
-        if updates is not None:
-            sample.partials["update"] = updates.by_name()
-            if updates.least_stride > 1:
-                sample.estimated["update"] = (
-                    f"from about one value in {updates.least_stride} of each large tensor, "
-                    "to keep the copy within update_budget_mb"
-                )
+        suspects, sample.suspects = sample.suspects, None
+        if suspects is not None and (origin := suspects.origin(sample.partials, self._layers.parameters)) is not None:
+            sample.scalars[f"nonfinite_forward/{origin}"] = 1.0

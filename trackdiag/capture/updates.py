@@ -7,10 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from trackdiag.reduce import Partial, reduce
-from trackdiag.reduce.layout import in_memory_order
-from trackdiag.reduce.partials import repeated
-from trackdiag.torch_access import shards
+from trackdiag.reduce import Partial, reduce, reducer_for, thinning
+from trackdiag.torch_access import shards, torch_private
 
 _ALWAYS_WHOLE = 4096  # values; thinning smaller tensors would save nothing and cost accuracy
 
@@ -24,19 +22,29 @@ class Updates:
         size = sum(v.numel() * max(4, v.element_size()) for v in values.values())
         self.least_stride = max(1, math.ceil(size / budget))
         self._strides = {name: _stride(v, self.least_stride) for name, v in values.items()}
-        self._before = {name: [_widened(part) for part in _parts(v, self._strides[name])] for name, v in values.items()}
+        parts = {name: thinning.parts(own, self._strides[name]) for name, own in values.items()}
+        copies = iter(_widened([part for own in parts.values() for part in own]))
+        self._before = {name: [next(copies) for _ in own] for name, own in parts.items()}
         self.bytes = size // self.least_stride
-        self._results: dict[str, list[Partial]] = {}
+        self.partials: dict[str, Partial] = {}
+
+    def _now(self, name: str) -> list[Tensor]:
+        return thinning.parts(_values(self._parameters[name]), self._strides[name])
 
     def measure(self, histograms: bool) -> None:
         """Call after the step. The copies become the differences, so no more memory is taken."""
-        differences = [
-            torch.sub(after, before, out=before)
-            for name, parameter in self._parameters.items()
-            for after, before in zip(_parts(_values(parameter), self._strides[name]), self._before[name], strict=True)
-        ]
-        reduced = iter(reduce(differences, histograms))
-        self._results = {name: [next(reduced) for _ in parts] for name, parts in self._before.items()}
+        copies = [part for parts in self._before.values() for part in parts]
+        now = [part for name in self._before for part in self._now(name)]
+        if _are_alike_on_a_device(now):
+            torch_private.subtract_each_from(now, copies)
+        else:
+            for after, before in zip(now, copies, strict=True):
+                torch.sub(after, before, out=before)
+        reduced = iter(reduce(copies, histograms))
+        self.partials = {
+            name: thinning.whole([next(reduced) for _ in parts], self._strides[name])
+            for name, parts in self._before.items()
+        }
         self._before = {}
 
     def whole_copies(self) -> dict[str, Tensor]:
@@ -47,17 +55,7 @@ class Updates:
         """The same values of a parameter from before the step and now. Call before `measure`."""
         if name not in self._before:
             return None
-        return self._before[name][0], _parts(_values(self._parameters[name]).detach(), self._strides[name])[0]
-
-    def partials(self) -> list[Partial]:
-        return [partial for parts in self._results.values() for partial in parts]
-
-    def by_name(self) -> dict[str, Partial]:
-        """Call once `partials` are on the host."""
-        return {
-            name: parts[0] if len(parts) == 1 else [*(repeated(r, self._strides[name]) for r in parts[0]), *parts[1]]
-            for name, parts in self._results.items()
-        }
+        return self._before[name][0], self._now(name)[0]
 
 
 def _values(parameter: Tensor) -> Tensor:
@@ -65,24 +63,18 @@ def _values(parameter: Tensor) -> Tensor:
     return values if values.layout is torch.strided else values.to_dense()
 
 
-def _widened(values: Tensor) -> Tensor:
-    # A half-precision difference would round away the very steps that are worth knowing of.
-    return values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
+def _widened(values: list[Tensor]) -> list[Tensor]:
+    """Copies in at least float32. A half-precision difference would round away the steps that are worth knowing of."""
+    if _are_alike_on_a_device(values):
+        return torch_private.each_copied(values)
+    return [own.to(own.dtype if own.element_size() >= 4 else torch.float32, copy=True) for own in values]
+
+
+def _are_alike_on_a_device(values: list[Tensor]) -> bool:
+    """One launch then serves for many tensors."""
+    is_plain = all(own.dtype is torch.float32 and type(own) in (Tensor, torch.nn.Parameter) for own in values)
+    return bool(values) and is_plain and reducer_for(values[0].device).stays_on_device
 
 
 def _stride(values: Tensor, least: int) -> int:
-    if least == 1 or values.numel() <= _ALWAYS_WHOLE:
-        return 1
-    stride = least
-    while math.gcd(stride, values.numel()) > 1:  # or it would visit only some of the columns
-        stride += 1
-    return stride
-
-
-def _parts(values: Tensor, stride: int) -> list[Tensor]:
-    """The whole tensor, or every `stride`-th value and the few left over at the end."""
-    if stride == 1:
-        return [values]
-    flat = in_memory_order(values).reshape(-1)
-    end = len(flat) - len(flat) % stride
-    return [flat[:end:stride], flat[end:]]
+    return 1 if values.numel() <= _ALWAYS_WHOLE else thinning.stride_for(values, least)

@@ -86,7 +86,7 @@ def formula_of(call: ModuleCall) -> Formula | None:
     if isinstance(module, nn.GroupNorm):
         return Formula(module.eps, True, channel_dim(module), module.num_groups)
     if forward is nn.LayerNorm.forward or forward is nn.RMSNorm.forward:
-        default = torch.finfo(torch.promote_types(call.dtype, torch.float32)).eps
+        default = torch.finfo(torch.float64 if call.dtype is torch.float64 else torch.float32).eps
         eps = default if module.eps is None else module.eps
         return Formula(eps, forward is nn.LayerNorm.forward, -len(module.normalized_shape))
     if module not in _found:

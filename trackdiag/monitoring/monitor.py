@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from trackdiag.capture.assemble import assemble
 from trackdiag.capture.checks.inspector import Inspector
 from trackdiag.capture.clock.cadence import is_due
+from trackdiag.capture.clock.graphs import is_captured
 from trackdiag.capture.layers import Layers
-from trackdiag.capture.logged import Logged
+from trackdiag.capture.logged import Logged, Unread
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.ranks.joins import Joins
 from trackdiag.capture.ranks.pooling import Ranks
@@ -82,7 +83,8 @@ class Monitor:
         self._ranks = Ranks(layers.parameters, options.distributed)
         rules = chosen_rules(options.rules)
         measurer = Measurer(chosen_measurements(options.measure, options.attention, tuple(options.signals)), notices)
-        self._has_rules, self._alarm, self._losses = bool(rules), LossAlarm(), deque[tuple[int, Logged]](maxlen=8)
+        self._has_rules, self._alarm, self._unread = bool(rules), LossAlarm(), Unread(self._read)
+        self._losses = deque[tuple[int, float]](maxlen=64)  # that have been read, and that the alarm has yet to hear
         self._last, self._measurer = LastSample(options.total_steps, options.every), measurer
         self._logs_mid_step = False
         self._logged_at: tuple[int, frozenset[str]] = 0, frozenset()
@@ -171,6 +173,8 @@ class Monitor:
             values: By key, such as `{"loss": loss}`. A nested dict's keys are joined with a slash. A tensor on a GPU
                 is read later, so logging it does not wait for the device.
         """
+        if is_captured(self._notices):
+            return
         logged = Logged(values)
         if self._sampler is None:
             self._notices.once("closed", "log was called after close, and its values were not recorded")
@@ -185,9 +189,8 @@ class Monitor:
             self._find_run()
             if self._inspector is not None:
                 self._inspector.logged(logged.keys)
-            self._queue.put_light(functools.partial(self._delivery.logged, sampler.step, logged))
-            if self._has_rules:
-                self._watch_the_loss(sampler, logged)
+            self._unread.add(sampler.step, logged)
+            self._watch_the_loss(sampler)
 
     def manual_step(
         self, parameters: Iterable[nn.Parameter] | None = None, lr: float | None = None
@@ -288,12 +291,13 @@ class Monitor:
             if inspector is not None:
                 inspector.close(is_complete=not after_an_error)
             sampler.send_waiting()
+            self._unread.read_all()
             self._note_skips(sampler)
             if self._joins.is_inside and not after_an_error:
                 self._queue.put(self._delivery.leave_join)
         finally:
             self._step, self._sampler, self._probes = sampler.step, None, []
-            del self._model, self._joins, self._measurer
+            del self._model, self._joins, self._measurer, self._unread
             atexit.unregister(self.close)
             self._queue.put(functools.partial(self._delivery.close, self._step))
             self._queue.close()
@@ -336,13 +340,15 @@ class Monitor:
             )
         return skips
 
-    def _watch_the_loss(self, sampler: Sampler, logged: Logged) -> None:
-        """A loss that jumps or is not finite brings the next sample forward. One still on the device is read later."""
-        if (key := _loss_key(logged.keys)) is not None:
-            self._losses.append((sampler.step, logged))
-        while self._losses and self._losses[0][1].ready():
-            step, oldest = self._losses.popleft()
-            loss = oldest.read()[str(key if oldest is logged else _loss_key(oldest.keys))]
+    def _read(self, step: int, logged: Logged) -> None:
+        self._queue.put_light(functools.partial(self._delivery.logged, step, logged))
+        if self._has_rules and (key := _loss_key(logged.keys)) is not None:
+            self._losses.append((step, logged.read()[key]))
+
+    def _watch_the_loss(self, sampler: Sampler) -> None:
+        """A loss that jumps or is not finite brings the next sample forward."""
+        while self._losses:
+            step, loss = self._losses.popleft()
             is_bad = self._alarm(loss)
             if self._inspector is not None:
                 self._inspector.loss_logged(step, loss, is_bad)
@@ -356,6 +362,7 @@ class Monitor:
             return
         if self._sampler is not None and self.latest is not None and self.latest.scalars.get("global/grad_nonfinite"):
             self._sampler.trace_nonfinite()
+        self._unread.read_all()  # the sample has waited for the device, and must come after them
         self._ranks.join()
         self._joins.listen()
         self._find_run(for_a_sample=True)
@@ -368,6 +375,7 @@ class Monitor:
 
     def _observed(self, observations: list[Observation]) -> None:
         if not self._forked():
+            self._unread.read_all()
             self._find_run(step=observations[-1].step)
             self._queue.put(functools.partial(self._delivery.observed, observations))
 
@@ -388,6 +396,7 @@ class Monitor:
                 except Exception as error:
                     reason = self._notices.fault(f"the probe {probe.name}", error)
                     report = Report(step, withheld={probe.name: reason.text})
+                self._unread.read_all()
                 self._find_run(for_a_sample=True)
                 self._queue.put(functools.partial(self._delivery.report, report))
                 if probe.every is not None:
@@ -402,6 +411,7 @@ class Monitor:
     def _drain(self) -> None:
         if self._sampler is not None:
             self._sampler.send_waiting()
+            self._unread.read_all()
             self._queue.wait()
 
 

@@ -97,6 +97,11 @@ class WatchOptions:
         "The most memory, in MB, for the copy of the weights that the `update` signal needs. Above it, updates are "
         "estimated from every n-th value of each large tensor, and `report.estimated` says so.",
     )
+    activation_budget_mb: float = _option(
+        2048,
+        "The most that a sample reads, in MB, for the statistics of activations and their gradients. Once three "
+        "quarters of it are spent, large tensors are estimated from every n-th value, and `report.estimated` says so.",
+    )
     dir: str | os.PathLike[str] | None = _option(
         None,
         "The folder of the local record. By default it is a new folder in `./trackdiag-runs`, or inside "
@@ -135,8 +140,9 @@ class WatchOptions:
         _check_steps("every", self.every)
         if self.total_steps is not None:
             _check_steps("total_steps", self.total_steps)
-        if not isinstance(self.update_budget_mb, numbers.Real) or not self.update_budget_mb > 0:
-            raise InputError(f"update_budget_mb must be a number above 0, not {self.update_budget_mb!r}")
+        for name in ("update_budget_mb", "activation_budget_mb"):
+            if not isinstance(budget := getattr(self, name), numbers.Real) or not float(budget) > 0:
+                raise InputError(f"{name} must be a number above 0, not {budget!r}")
         if not (isinstance(self.mask, bool) or callable(self.mask)):
             raise TypeError(
                 "mask must be True, False, or a function that takes the model's arguments and returns each batch's "

@@ -6,36 +6,49 @@ at once, and `partials.summarise` turns them into `TensorStats`.
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trackdiag.reduce import batched, fused, partials, plain
-from trackdiag.reduce.batched import DeviceRow
-
-# The rows that together describe one tensor. Pooling two tensors is joining their lists.
-Partial = list[np.ndarray | DeviceRow]
+from trackdiag.core.notices import InputError
+from trackdiag.reduce import batched, fused, in_place, partials, plain
+from trackdiag.reduce.device_rows import Partial as Partial
+from trackdiag.reduce.device_rows import to_host as to_host
 
 
 @dataclass(frozen=True)
 class Reducer:
     """One way of reducing tensors."""
 
+    name: str
     reduce: Callable[[Sequence[Tensor], bool], Sequence[Partial]]  # (dense tensors of one device, whether to bin them)
     stays_on_device: bool  # whether reading a value would wait for a device, so that all must wait for `to_host`
 
 
-BATCHED, FUSED, PLAIN = Reducer(batched.reduce, True), Reducer(fused.reduce, False), Reducer(plain.reduce, False)
+FUSED, PLAIN = Reducer("fused", fused.reduce, False), Reducer("plain", plain.reduce, False)
+TRITON, BATCHED = Reducer("triton", in_place.reduce, True), Reducer("batched", batched.reduce, True)
+_CHOICES = ("auto", "plain", "fused", "batched", "triton")
 
 
 def reducer_for(device: torch.device) -> Reducer:
-    if device.type != "cpu":
+    """The fastest for the device, unless `TRACKDIAG_REDUCER` names one that can run there."""
+    choice = os.environ.get("TRACKDIAG_REDUCER", "auto")
+    if choice not in _CHOICES:
+        raise InputError(f"TRACKDIAG_REDUCER must be one of {', '.join(_CHOICES)}, not {choice!r}")
+    if choice == "triton" and not in_place.is_installed():
+        raise InputError("TRACKDIAG_REDUCER=triton needs Triton: pip install triton")
+    if choice == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InputError("on the CPU, TRACKDIAG_REDUCER=triton needs TRITON_INTERPRET=1, set before Python starts")
+    if choice == "batched" or device.type not in ("cpu", "cuda"):  # ROCm's devices are named cuda too
         return BATCHED
-    return FUSED if fused.ready() else PLAIN
+    if choice == "triton" or device.type == "cuda":
+        return TRITON if in_place.is_installed() else BATCHED
+    return FUSED if choice != "plain" and fused.ready(waits=choice == "fused") else PLAIN
 
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[Partial]:
@@ -49,10 +62,8 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[Partial]:
                 results[index].append(partials.constant(0.0, implicit_zeros))
         if tensor.numel() == 0:
             continue
-        if tensor.is_mps:  # it has no float64
-            tensor = tensor.cpu()
         if tensor.is_complex():
-            tensor = tensor.detach().to(torch.complex128).abs()
+            tensor = (tensor.cpu() if tensor.is_mps else tensor).detach().to(torch.complex128).abs()
         by_device[tensor.device][index] = tensor
     for device, group in by_device.items():
         for index, partial in zip(group, reducer_for(device).reduce(list(group.values()), histograms), strict=True):
@@ -72,26 +83,7 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
 def snapshot(tensor: Tensor) -> Tensor | np.ndarray:
     """A copy of a few values: an array if reading them costs no wait, and otherwise a tensor for `to_host`."""
     if reducer_for(tensor.device).stays_on_device:
-        return tensor.detach().to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
+        return (tensor.detach() if tensor.requires_grad else tensor).clone()
     if not tensor.ndim:  # as most are, and this is several times quicker
         return np.array(tensor.item(), np.float64)
     return tensor.detach().to(torch.float64, copy=True).numpy()
-
-
-def to_host(sample: Iterable[Partial], snapshots: Sequence[Tensor] = ()) -> list[np.ndarray]:
-    """Swap each row that is still on a device for its values, and return those of `snapshots`.
-
-    It makes one transfer from each device.
-    """
-    waiting = [(p, i, row) for p in sample for i, row in enumerate(p) if isinstance(row, DeviceRow)]
-    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for tensor in (*(row.block for *_, row in waiting), *snapshots):
-        by_device[tensor.device][id(tensor)] = tensor
-    host: dict[int, np.ndarray] = {}
-    for tensors in by_device.values():
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors.values()]).cpu().double().numpy()
-        parts = np.split(flat, np.cumsum([tensor.numel() for tensor in tensors.values()])[:-1])
-        host |= {key: part.reshape(tensor.shape) for (key, tensor), part in zip(tensors.items(), parts, strict=True)}
-    for partial, index, row in waiting:
-        partial[index] = np.concatenate(([row.count], host[id(row.block)][row.index]))
-    return [host[id(tensor)] for tensor in snapshots]

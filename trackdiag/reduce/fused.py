@@ -18,11 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trackdiag.core.notices import InputError, require, say
+from trackdiag.core.notices import require, say
 from trackdiag.reduce import partials, plain
-from trackdiag.reduce.layout import in_memory_order, runs
+from trackdiag.reduce.layout import KINDS, has_own_memory, in_memory_order, runs
 
-_KINDS = {torch.float32: partials.FLOAT32, torch.bfloat16: partials.BFLOAT16, torch.float16: partials.FLOAT16}
 _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
 _STRETCHES = 6
 _LONGEST_RUN = 1 << 31  # the kernel counts pairs in 32 bits
@@ -37,18 +36,12 @@ class _NotCached(Exception):
     pass
 
 
-def ready() -> bool:
-    """Whether the kernel can be used now. The first time on a machine, another process compiles it meanwhile.
-
-    `TRACKDIAG_REDUCER=plain` turns it off, and `fused` waits for it.
-    """
+def ready(waits: bool = False) -> bool:
+    """Whether the kernel can be used now. Unless it `waits`, a machine's first use compiles it elsewhere."""
     global _kernel, _compiler, _given_up
-    choice = os.environ.get("TRACKDIAG_REDUCER", "auto")
-    if choice not in ("auto", "plain", "fused"):
-        raise InputError(f"TRACKDIAG_REDUCER must be auto, plain or fused, not {choice!r}")
-    if choice == "plain" or _kernel is not None:
-        return choice != "plain"
-    if choice == "fused":
+    if _kernel is not None:
+        return True
+    if waits:
         require("numba", "fast")
         _kernel = _load(may_compile=True)
     elif not _given_up and (_compiler is None or _compiler.poll() is not None):
@@ -93,10 +86,7 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     results: list[list[Any]] = [[] for _ in tensors]
     dense: list[tuple[int, Tensor]] = []
     for owner, tensor in enumerate(tensors):
-        # A subclass may have no memory of its own, and a lazily negated or all-zero tensor not the right one.
-        own_memory = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg() and tensor.data_ptr()
-        own_memory = own_memory and tensor.untyped_storage().nbytes()  # FSDP frees a storage under its views
-        if tensor.dtype not in _KINDS or not own_memory:
+        if tensor.dtype not in KINDS or not has_own_memory(tensor):
             results[owner] = plain.reduce([tensor], histograms)[0]
         elif tensor.is_contiguous() or in_memory_order(tensor).is_contiguous():
             dense.append((owner, tensor))
@@ -116,7 +106,7 @@ def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: 
     share = room = -(-total // (1 if threads == 1 else _STRETCHES * threads))
     owners, table, ends = [], [], [0]
     for owner, tensor in tensors:
-        address, left, kind = tensor.data_ptr(), tensor.numel(), _KINDS[tensor.dtype]
+        address, left, kind = tensor.data_ptr(), tensor.numel(), KINDS[tensor.dtype]
         while left:
             size = min(left, room, _LONGEST_RUN)
             owners.append(owner)

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
+
+from trackdiag.reduce import partials
+
+# The types that the kernels read in place.
+KINDS = {torch.float32: partials.FLOAT32, torch.bfloat16: partials.BFLOAT16, torch.float16: partials.FLOAT16}
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """A subclass may have none, a lazily negated or all-zero tensor not the right one, and FSDP frees a storage."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_neg()
+    return bool(is_plain and tensor.data_ptr() and tensor.untyped_storage().nbytes())
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -16,9 +28,9 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 def runs(tensor: Tensor, most: int) -> Iterator[Tensor]:
     """1-D tensors of at most `most` values that together hold every value once."""
-    tensor = in_memory_order(tensor.detach())
+    tensor = in_memory_order(tensor.detach() if tensor.requires_grad and torch.is_grad_enabled() else tensor)
     if tensor.numel() <= most:
-        yield tensor.reshape(-1)
+        yield tensor if tensor.ndim == 1 else tensor.reshape(-1)
     elif tensor.is_contiguous():
         yield from tensor.view(-1).split(most)
     elif len(tensor) == 1:

@@ -34,6 +34,16 @@ def active() -> bool:
     return getattr(_this_thread, "isolated", False)
 
 
+def is_capturing() -> bool:
+    """True while a CUDA graph is being captured. What we launched would join the graph, and a read would break it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def paused() -> bool:
+    """True where a watch's hooks must do nothing."""
+    return active() or is_capturing()
+
+
 def random_state() -> dict[str, Any]:
     """The state of every global generator, in types that `torch.load(weights_only=True)` accepts."""
     numpy_state: Any = np.random.get_state(legacy=False)

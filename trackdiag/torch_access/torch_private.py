@@ -74,6 +74,16 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def each_copied(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1.0))
+
+
+def subtract_each_from(minuends: list[Tensor], tensors: list[Tensor]) -> None:
+    """Write `minuend - tensor` over each tensor."""
+    torch._foreach_neg_(tensors)
+    torch._foreach_add_(tensors, minuends)
+
+
 def version(tensor: Tensor) -> int:
     """How often `tensor`, or a view of it, has been written in place."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

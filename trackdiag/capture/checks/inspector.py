@@ -113,7 +113,7 @@ class Inspector:
             self._outcomes.guarded(self._went_wrong)(step, loss)
 
     def called(self, network: Network, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> After:
-        if isolation.active() or self._thread not in (None, threading.get_ident()):
+        if isolation.paused() or self._thread not in (None, threading.get_ident()):
             return None
         return self._outcomes.guarded(self._called)(network, mode, args, kwargs)
 

@@ -58,7 +58,7 @@ class Look:
 
     def _is_ours(self) -> bool:
         is_training = self.thread in (None, threading.get_ident()) and not torch_private.in_backward()
-        return is_training and not (isolation.active() or torch.jit.is_tracing())
+        return is_training and not (isolation.paused() or torch.jit.is_tracing())
 
     def listen_to_losses(self) -> None:
         """`F.mse_loss(model(x), y)` looks the function up before the model runs, so the sooner the better."""

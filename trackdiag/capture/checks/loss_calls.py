@@ -28,7 +28,7 @@ def listen_to_losses(
     thread = threading.get_ident()
 
     def called(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
-        if threading.get_ident() != thread or isolation.active() or torch_private.in_backward():
+        if threading.get_ident() != thread or isolation.paused() or torch_private.in_backward():
             return None
         return guarded(functools.partial(returned, name, dict(zip(_NAMES[name], args, strict=False)) | kwargs))
 

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trackdiag.capture.clock.graphs import is_captured
 from trackdiag.capture.clock.wrappers import optimizers_in
 from trackdiag.capture.layers import Layers
 from trackdiag.core.notices import InputError, Notices
-from trackdiag.torch_access import step_hooks, torch_private
+from trackdiag.torch_access import isolation, step_hooks, torch_private
 
 
 @dataclass(eq=False)
@@ -170,7 +171,7 @@ class StepHooks:
             self._call = None
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        if self._in_manual_step:
+        if self._in_manual_step or is_captured(self._notices):
             return None
         try:
             tracked = self._known.get(optimizer)
@@ -194,7 +195,7 @@ class StepHooks:
             return None
 
     def _after(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-        if self._in_manual_step:
+        if self._in_manual_step or isolation.is_capturing():
             return
         try:
             tracked = self._known.get(optimizer)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from trackdiag.capture.clock.graphs import is_captured
 from trackdiag.capture.hooks import origins, splits
 from trackdiag.capture.hooks.backward import Backward, BackwardPass
 from trackdiag.capture.hooks.call_measurer import CallMeasurer
@@ -25,13 +26,15 @@ from trackdiag.capture.hooks.model_calls import ModelCalls
 from trackdiag.capture.hooks.output_gradients import on_gradient
 from trackdiag.capture.hooks.padded_passes import NOT_CALLED, PaddedPasses, keywords_of_call, report_padding
 from trackdiag.capture.hooks.padding import Scope
+from trackdiag.capture.hooks.reading import ESTIMATED, Budget, Thinned
 from trackdiag.capture.hooks.selections import Selection, Whole, taken
 from trackdiag.capture.hooks.trained_calls import forwards_of, read_calls, unreadable
 from trackdiag.capture.layers import Layers, unwrap
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.sample import ACTIVATIONS, OptimizerSample
 from trackdiag.core.notices import Notices, Reason
-from trackdiag.reduce import Partial, reduce, to_host
+from trackdiag.reduce import Partial, to_host
+from trackdiag.reduce.device_rows import DeviceRow
 from trackdiag.torch_access import distributed_private, isolation, nested, shards, torch_private
 
 if TYPE_CHECKING:
@@ -91,6 +94,7 @@ class Activations:
         self._of_gradients = {"act_grad"}.intersection(self._signals) | measurer.subjects(["on_backward"])
         self._padded = PaddedPasses(layers, options.mask if self._subjects else False)
         self._traces_nonfinite = False
+        self.budget = Budget(options.activation_budget_mb, options.histograms)
         self._thread = _Thread()
         self._backwards = 0
         self._hooked: weakref.WeakSet[Forward] = weakref.WeakSet()
@@ -140,7 +144,7 @@ class Activations:
         self._backwards += 1
 
     def _running(self) -> tuple[Forward, Scope | None] | None:
-        if not torch.is_grad_enabled() or isolation.active():
+        if not torch.is_grad_enabled() or isolation.paused():
             return None
         return self._forward(), self._thread.running[-1].scope if self._thread.running else None
 
@@ -149,7 +153,7 @@ class Activations:
         return module is root or (self._layers.name_of(module) is None and unwrap(module) is root)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or isolation.active():
+        if torch.compiler.is_compiling() or isolation.active() or is_captured(self._notices):
             return
         try:
             self._entered(module, args, keywords_of_call())
@@ -189,7 +193,7 @@ class Activations:
             self._model_calls.before(args)
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
-        if torch.compiler.is_compiling() or isolation.active():
+        if torch.compiler.is_compiling() or isolation.paused():
             return
         running, depth = self._thread.running, self._thread.depth_of(module)
         if len(rest) == 2 and depth < len(running) and shards.dtensor_is_loaded():
@@ -227,6 +231,8 @@ class Activations:
                         scope.padding.settle()
                     if forward.bad_input:  # of the first module; the model's own forward may have made that
                         forward.bad_input = origins.holds_nonfinite((args, kwargs))
+                    if forward.inputs:
+                        forward.inputs.append(list(map(forward.known.total, origins.floats_in((args, kwargs)))))
                 self._thread.forward = None
                 if self._model_calls is not None:
                     self._model_calls.after(kwargs, output)
@@ -262,7 +268,7 @@ class Activations:
             if recomputed:  # by activation checkpointing: the call counts only if its own gradient arrives
                 forward = Forward(channel_dim=forward.channel_dim)
             if values is not tensor:  # writing to a DTensor in place leaves no mark on its local piece
-                forward.last_reduced = None
+                forward.known.clear()
             if not call.unreadable:
                 self._measure(forward, call, inputs, output, tensor)
         forward.calls.append(call)
@@ -289,6 +295,10 @@ class Activations:
                     if origins.shows_nonfinite(call.output, None if real is output else output):
                         call.made_nonfinite = origins.made_here(call.module, inputs, output)
                         forward.bad_input |= is_first and origins.holds_nonfinite(inputs)
+                    elif _is_on_a_device(call.output) and not isinstance(call.output, Thinned):
+                        given = list(map(forward.known.total, origins.floats_in(inputs)))
+                        call.witness = origins.Witness(given, forward.known.total(output), real is not output)
+                        forward.inputs += [given] * is_first
             except Exception as error:
                 self._fail(call.name, error)
 
@@ -298,7 +308,7 @@ class Activations:
         call.when_known(call.tag, shards.local(output), measure)
 
     def _arrived(self, forward: Forward, call: Call, gradient: Tensor | None) -> None:
-        if self._closed or isolation.active():
+        if self._closed or isolation.paused():
             return
         try:
             backward = self._backward.current()
@@ -339,14 +349,8 @@ class Activations:
         return MeasuredGradient(partial, self._measurer.of_gradient(call, real, scale))
 
     def _reduce(self, forward: Forward, tensor: Tensor, selection: Selection | Whole, real: Tensor) -> Partial:
-        """A container often returns what its last child did, and so gets the same gradient: each is reduced once."""
-        # Not a parameter, which `model.to` could not swap while a weak reference to it exists.
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-            return reduce([real], self._options.histograms)[0]
-        state, last = (torch_private.version(tensor), tensor.data_ptr(), selection), forward.last_reduced
-        if last is None or last[0]() is not tensor or last[1] != state:
-            last = forward.last_reduced = weakref.ref(tensor), state, reduce([real], self._options.histograms)[0]
-        return list(last[2])
+        rows = forward.known.once("rows", tensor, selection, lambda: self.budget.reduce(real))
+        return type(rows)(rows)
 
     def take_failures(self, owns: Callable[[str], bool]) -> dict[str, Reason]:
         """The faults in modules that belong to one optimizer's step, which are then forgotten."""
@@ -370,6 +374,9 @@ class Activations:
         if unused:
             self._notices.once("mask function", NOT_CALLED)
         report_padding(calls, self._subjects, unused, into)
+        read = {"act": (call.output for call in calls), "act_grad": (own.partial for own in gradients.values())}
+        for signal in (signal for signal, own in read.items() if any(isinstance(rows, Thinned) for rows in own)):
+            into.estimated[signal] = "; ".join(filter(None, (ESTIMATED, into.estimated.get(signal))))
 
     def _whole_gradient(self, call: Call, live: set[int]) -> MeasuredGradient:
         gradients: list[Any] = [gradient for number, gradient in call.gradients if number in live]
@@ -378,3 +385,7 @@ class Activations:
         with torch_private.unobserved():
             wide = torch.promote_types(gradients[0].dtype, torch.float32)
             return self._measured(Forward(), call, sum(gradients[1:], gradients[0].to(wide)))
+
+
+def _is_on_a_device(rows: Partial) -> bool:
+    return bool(rows) and isinstance(rows[-1], DeviceRow)

@@ -78,7 +78,7 @@ class BackwardMeasurer:
                 self._backward.current().results += self._measurer.call("on_gradient", name, name, unscaled)
 
     def _called(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
-        if not torch.is_grad_enabled() or isolation.active() or torch.jit.is_tracing():
+        if not torch.is_grad_enabled() or isolation.paused() or torch.jit.is_tracing():
             return None
         return self._guard(functools.partial(self._returned, name, args, kwargs))
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trackdiag.capture.hooks.origins import Total, Witness
 from trackdiag.capture.hooks.padding import Measure, Padding
+from trackdiag.capture.hooks.reading import Known
 from trackdiag.capture.hooks.selections import CONVOLUTIONS, Selection, Whole
 from trackdiag.capture.hooks.sequences import Tag
 from trackdiag.capture.sample import Split
@@ -42,6 +44,7 @@ class Call:
     waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
     producer: str | None = None  # the module whose output was its first input
     made_nonfinite: int = 0
+    witness: Witness | None = None  # on a device, where that is not known yet
     padding: Padding | None = None
     tag: Tag | None = None  # of its output
     selection: Selection | Whole = Whole.UNMATCHED
@@ -74,7 +77,8 @@ class Forward:
     meshes: dict[int, Any] = field(default_factory=dict)  # of the DTensors that its modules have returned
     padding: Padding | None = None
     channel_dim: int = -1  # an activation function has the layout of the layer before it
-    last_reduced: tuple[Any, Any, Partial] | None = None  # a weak reference to a tensor, its state, and its rows
+    known: Known = field(default_factory=Known)
+    inputs: list[list[Total]] = field(default_factory=list)  # on a device: of its first call, and then of the model
     handles: list[Any] = field(default_factory=list)
     last_call: Call | None = None  # of the module that returned last; None if `include` or `exclude` left that out
     in_functions: dict[str, list[Result]] = field(default_factory=dict)  # by the module, which has yet to return

@@ -93,7 +93,7 @@ class ModelCalls:
 
     def _keeper(self, call: ModelCall, path: nested.Path) -> Callable[[Tensor | None], None]:
         def keep(gradient: Tensor | None) -> None:
-            if gradient is not None and not isolation.active():
+            if gradient is not None and not isolation.paused():
                 call.passes.append(self._backward.current().number)
                 if self._replay:
                     call.output_gradients.append((call.passes[-1], path, _copied(gradient)))

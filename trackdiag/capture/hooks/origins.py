@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,13 @@ _VIEWS = ("Select", "Slice", "View", "Reshape", "Transpose", "Permute", "Squeeze
 _PRODUCER = "trackdiag producer"
 
 
+def floats_in(inputs: Any) -> list[Tensor]:
+    return [shards.local(t) for _, t in nested.tensors(inputs) if t.is_floating_point() and not t.is_nested]
+
+
 def holds_nonfinite(inputs: Any) -> bool:
     """NaN in any input, or inf in the first: a later one may be a mask, where -inf belongs. It waits for the device."""
-    floats = [shards.local(t) for _, t in nested.tensors(inputs) if t.is_floating_point() and not t.is_nested]
-    return any(bool(t.isnan().any() if i else (~t.isfinite()).any()) for i, t in enumerate(floats))
+    return any(bool(t.isnan().any() if i else (~t.isfinite()).any()) for i, t in enumerate(floats_in(inputs)))
 
 
 def shows_nonfinite(partial: Partial, padded: Tensor | None = None) -> bool:
@@ -39,6 +43,66 @@ def made_here(module: nn.Module, inputs: Any, output: Tensor) -> int:
         return 0
     values = shards.local(output)
     return 2 if values.is_complex() or bool((values.isnan() | values.isposinf()).any()) else 1
+
+
+@dataclass(eq=False)
+class Total:
+    """The sum of a tensor on a device, which is finite only if every value is. It crosses with the sample."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What will show, without a wait now, whether a call made a NaN."""
+
+    inputs: list[Total]
+    output: Total
+    is_padded: bool  # so that the call's rows leave out some of the output
+
+
+def _hold_nonfinite(inputs: Sequence[Total]) -> bool:
+    """As `holds_nonfinite`."""
+    return any(np.isnan(total.value) if i else not np.isfinite(total.value) for i, total in enumerate(inputs))
+
+
+@dataclass
+class Suspects:
+    """A sample's calls on a device, in forward order. It judges them as the CPU's were, once all is on the host."""
+
+    calls: list[tuple[str, nn.Module, Partial, Witness]]
+    inputs: list[list[list[Total]]]  # for each pass, those of its first call, and those of the model if that was called
+
+    def totals(self) -> list[Total]:
+        of_calls = (total for *_, witness in self.calls for total in (*witness.inputs, witness.output))
+        return list(dict.fromkeys([*of_calls, *(total for own in self.inputs for part in own for total in part)]))
+
+    def origin(self, rows: Mapping[str, Mapping[str, Partial]], parameters: Mapping[str, Tensor]) -> str | None:
+        bad = [call for call in self.calls if not np.isfinite(call[3].output.value)]
+        # At a padded position it does no harm, unless it gets to a real one or to a gradient.
+        if not bad or not any(
+            shows_nonfinite(own) for signal in ("act", "grad") for own in rows.get(signal, {}).values()
+        ):
+            return None
+        if any(all(map(_hold_nonfinite, own)) for own in self.inputs):
+            return INPUT
+        before_the_step = {
+            id(parameters[name]): own for name, own in rows.get("param", {}).items() if name in parameters
+        }
+
+        def is_finite(weight: Tensor) -> bool:
+            if id(weight) in before_the_step:
+                return not shows_nonfinite(before_the_step[id(weight)])
+            return bool(shards.local(weight).isfinite().all())
+
+        makers = [
+            (witness.output.value == -np.inf, name)  # only -inf may be a mask
+            for name, module, own, witness in bad
+            if shows_nonfinite(own) or (witness.is_padded and np.isnan(witness.output.value))  # a sum may overflow
+            if not _hold_nonfinite(witness.inputs)
+            if all(is_finite(weight) for weight in module.parameters() if weight.is_floating_point())
+        ]
+        return min(makers, key=lambda maker: maker[0])[1] if makers else None
 
 
 def earliest(origins: Collection[str], in_forward_order: Iterable[str]) -> str:

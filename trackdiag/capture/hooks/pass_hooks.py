@@ -90,7 +90,7 @@ class PassHooks:
     def _guarded(self, hook: Callable[..., object]) -> Callable[..., None]:
         def guarded(*args: Any) -> None:
             try:
-                if not isolation.active():
+                if not isolation.paused():
                     hook(*args)
             except Exception as error:
                 self._failure = self._notices.fault("measuring gradients", error)
@@ -242,6 +242,8 @@ class PassHooks:
     def stepped(self, optimizer: int, held: set[int]) -> None:
         self.backward.stepped(optimizer, held)
         self.stages.stepped()
+        if self._activations is not None:
+            self._activations.budget.renew()
         if not self.backward.passes:
             self._model_calls.close()
 

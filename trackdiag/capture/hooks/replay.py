@@ -16,11 +16,12 @@ from trackdiag.capture.hooks.calls import Call, Forward
 from trackdiag.capture.hooks.output_gradients import on_gradient
 from trackdiag.capture.hooks.padded_passes import PaddedPasses, keywords_of_call, report_padding
 from trackdiag.capture.hooks.padding import Scope
+from trackdiag.capture.hooks.reading import ESTIMATED, Budget, Thinned
 from trackdiag.capture.hooks.selections import Selection, Whole, taken
 from trackdiag.capture.layers import Layers
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.sample import ACTIVATIONS, OptimizerSample
-from trackdiag.reduce import Partial, reduce
+from trackdiag.reduce import Partial
 from trackdiag.torch_access import nested, shards, torch_private
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class ReplayRecorder:
 
     def __init__(self, layers: Layers, measurer: Measurer, options: WatchOptions) -> None:
         self._layers, self._options, self._measurer = layers, options, CallMeasurer(layers, measurer)
+        self._budget, self._thinned = Budget(options.activation_budget_mb, options.histograms), set[str]()
         self._pools: dict[str, dict[str, Partial]] = {signal: {} for signal in ACTIVATIONS if signal in options.signals}
         self._forwards: list[Forward] = []
         self._subjects = {*self._pools, *measurer.subjects()}
@@ -119,7 +121,9 @@ class ReplayRecorder:
 
     def _add(self, signal: str, name: str, tensor: Tensor) -> None:
         if signal in self._pools:
-            partial = reduce([shards.local(tensor)], self._options.histograms)[0]
+            partial = self._budget.reduce(shards.local(tensor))
+            if isinstance(partial, Thinned):
+                self._thinned.add(signal)
             self._pools[signal].setdefault(name, []).extend(partial)
 
     def read(self, owns: Callable[[str], bool], into: OptimizerSample) -> None:
@@ -130,3 +134,5 @@ class ReplayRecorder:
         into.results = [r for r in into.results if r.place not in self._layers.modules]
         into.results += results_of(self._forwards, calls)
         report_padding(calls, self._subjects, False, into)
+        for signal in self._thinned:
+            into.estimated[signal] = "; ".join(filter(None, (ESTIMATED, into.estimated.get(signal))))

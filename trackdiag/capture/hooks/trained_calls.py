@@ -100,3 +100,5 @@ def _note_nonfinite(calls: Collection[Call], forwards: list[Forward], into: Opti
         to_host(rows)
         if any(map(origins.shows_nonfinite, rows)):
             into.scalars[f"nonfinite_forward/{origin}"] = 1.0
+    elif watched := [(call.name, call.module, call.output, call.witness) for call in calls if call.witness is not None]:
+        into.suspects = origins.Suspects(watched, [forward.inputs for forward in forwards if forward.inputs])

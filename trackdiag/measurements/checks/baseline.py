@@ -84,7 +84,7 @@ def _baseline(loss: Loss) -> float | None:
         return float(torch.special.entr(torch.cat([shares, 1 - shares])).sum())
     if loss.labels is None:
         return None
-    counts = target[target != loss.ignore_index].unique(return_counts=True)[1].double()
+    counts = target[target != loss.ignore_index].cpu().unique(return_counts=True)[1].double()
     if not len(counts):
         return None
     if int((counts == 1).sum()) > 0.25 * float(counts.sum()):  # too few labels to show the classes' frequencies

@@ -97,7 +97,7 @@ class LabelLeak(Check):
             return
         if not 1 < batch[0].numel() <= _MOST_FEATURES or call.input_has_graph:
             return
-        columns, wanted = batch.flatten(1).double(), target.flatten().to(batch.device).double()
+        columns, wanted = batch.flatten(1).cpu().double(), target.flatten().cpu().double()
         columns, wanted = columns - columns.mean(0), wanted - wanted.mean()
         correlation = (wanted @ columns / (columns.norm(dim=0) * wanted.norm())).nan_to_num(0).abs()
         if float(correlation.max()) > 1 - 1e-6:
