@@ -1,7 +1,8 @@
 """python -m benchmarks.overhead [MODEL ...] [--device cuda]: what watching costs, beside the peers, in one run.
 
 Contenders take turns step by step, and each figure is the median of a contender's step less the plain step of the
-same round, with the quartiles. What a contender does on its other threads is waited for, and counted.
+same round, with the quartiles. What a contender does on its other threads is waited for, and counted. Where the tools
+do the same work, the optimizer does nothing, which steadies the timing. The counts of operations come last.
 """
 
 import argparse
@@ -19,11 +20,18 @@ import numpy as np
 import torch
 
 import trackdiag
+from benchmarks import operations
 from benchmarks.models import MODELS
 from benchmarks.scratch import scratch
 from trackdiag.capture.clock.cadence import is_due
 
+REDUCERS = {"trackdiag, no numba": "plain", "trackdiag, no Triton": "batched"}
 SAMPLES_IN_1000 = sum(is_due(step, 50) for step in range(1, 1001))
+
+
+class Idle(torch.optim.SGD):
+    def step(self, closure=None):
+        pass
 
 
 class Contender:
@@ -42,7 +50,7 @@ class Contender:
             mode="offline", dir=self.folder, reinit="create_new", settings=wandb.Settings(console="off")
         )
         self.around, self.after, self.close = contextlib.nullcontext, lambda: None, lambda: None
-        os.environ["TRACKDIAG_REDUCER"] = self.reducer = "plain" if "no numba" in name else "fused"
+        os.environ["TRACKDIAG_REDUCER"] = self.reducer = REDUCERS.get(name, "fused")
         if name == "wandb.watch":
             wandb.run = self.run  # its hooks log to the global run
             self.run.watch(self.model, log="all", log_freq=1)
@@ -58,7 +66,8 @@ class Contender:
         elif name == "floor":
             self.after = lambda: [tensor.detach().sum() for p in self.model.parameters() for tensor in (p, p.grad)]
         elif name.startswith("trackdiag"):
-            signals = {} if "all" in name else {"signals": ("param", "grad")}
+            same_work = {"signals": ("param", "grad"), "measure": False, "rules": False}
+            signals = {} if "all" in name else same_work
             monitor = trackdiag.watch(
                 self.model, every=1, run=self.run, commit=True, dir=self.folder, strict=True, **signals
             )
@@ -153,22 +162,23 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
-        "--seconds", type=float, default=20, help="to spend on each comparison, if it has nine rounds by then"
+        "--seconds", type=float, default=15, help="to spend on each comparison, if it has nine rounds by then"
     )
-    parser.add_argument("--skip", nargs="*", default=[], choices=["torchlens", "peers", "all-signals"])
+    parser.add_argument("--skip", nargs="*", default=[], choices=["torchlens", "peers", "all-signals", "counts"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    peers = ["floor", "wandb.watch", "trackdiag", "trackdiag, no numba"]
-    peers += ["torchlens"] if importlib.util.find_spec("torchlens") and "torchlens" not in options.skip else []
+    peers = ["floor", "wandb.watch", "trackdiag", f"trackdiag, no {'numba' if options.device == 'cpu' else 'Triton'}"]
+    if importlib.util.find_spec("torchlens") and "torchlens" not in options.skip and options.device == "cpu":
+        peers.append("torchlens")
     with scratch() as options.scratch:
         for name in options.models:
             build, batch = MODELS[name]
             if "peers" not in options.skip:  # this work does not grow with the batch, so a short step lessens the noise
-                compare(
-                    f"{name}, parameters and gradients", peers, build, options, 1 + (name == "cnn"), torch.optim.SGD
-                )
+                compare(f"{name}, parameters and gradients", peers, build, options, 1 + (name == "cnn"), Idle)
             if "all-signals" not in options.skip:
                 compare(f"{name}, every signal and rule", ["trackdiag, all"], build, options, batch, torch.optim.AdamW)
+        if "counts" not in options.skip:
+            operations.report(options.device)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,24 @@ def test_a_last_sample_that_the_loss_asked_for_is_kept():
     assert 33 in unbroken.sample_steps() and extended.reports == unbroken.reports
 
 
+@pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
+def test_with_two_optimizers_the_finding_of_the_sample_before_the_last_is_kept():
+    model, state = mlp(), None
+    model[0].bias.data[1:] = -100
+    optimizers = [torch.optim.SGD(model[i].parameters(), lr=0.01) for i in (0, 2)]
+    for total in (9, 20):
+        with trackdiag.watch(model, dir="run", every=8, total_steps=total, checks=False) as monitor:
+            if state is not None:
+                monitor.load_state_dict(state)
+            while monitor.step < total:
+                model.zero_grad()
+                model(X).square().mean().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+            state = monitor.state_dict()
+    assert ("dead_units", 8) in [(found.rule, found.step) for found in trackdiag.load("run").findings]
+
+
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (1e3, TypeError), (True, TypeError)])
 def test_a_wrong_total_is_refused(value, error):
     with pytest.raises(error, match="total_steps must be"):

@@ -15,7 +15,7 @@ import trackdiag
 from tests.support.toy import ROOT, mlp, python, train
 from trackdiag import TrackdiagWarning, load, watch
 from trackdiag.capture import reducing
-from trackdiag.capture.hooks import activations
+from trackdiag.capture.hooks import reading
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_a_fault_warns_once_and_training_goes_on_unless_strict(part, strict, mon
         raise OSError("no room")
 
     if part in ("activations", "parameters"):
-        monkeypatch.setattr(activations if part == "activations" else reducing, "reduce", fail)
+        monkeypatch.setattr(reading if part == "activations" else reducing, "reduce", fail)
     options = {
         "sink": {"sinks": [BrokenSink()]},
         "probe": {"probes": [fail]},

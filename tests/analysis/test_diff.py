@@ -38,11 +38,11 @@ def faster(_, optimizer, __):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, pytest.param(torch.optim.SGD, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("seed", "every", "step"), [(0, 10, 60), (0, 50, 61), (1, 10, 60), (3, 50, 100)])
+@pytest.mark.parametrize(("seed", "every", "step"), [(0, 10, 60), (0, 50, 60), (1, 10, 60), (3, 50, 100)])
 def test_it_names_the_layer_whose_rate_rose(seed, every, step, kind):
     found = diff(record("a", every=every, kind=kind), record("b", seed, faster, every, kind=kind))
     assert (found.step, found.where, found.key) == (step, "2.weight", "update_rms/2.weight")
-    assert seed or step > 60 or "The update of 2.weight is 30 times larger in the second run." in str(found)
+    assert seed or every > 10 or "The update of 2.weight is 30 times larger in the second run." in str(found)
 
 
 @pytest.mark.parametrize(
@@ -74,3 +74,31 @@ def test_two_jobs_differ_by_their_configs_and_the_chart_is_saved(capsys):
     assert "second: b" in Path("chart.svg").read_text()
     with pytest.raises(InputError, match="holds 2 runs"):
         diff("runs", "runs/a")
+
+
+def two_networks(folder, faster=False, head_seed=0):
+    """The second network steps on every third step of the first, whose rate may rise at step 45. No loss is logged."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))) for name in "dg"})
+    torch.manual_seed(head_seed)
+    model["d"][3].reset_parameters()
+    optimizers = {name: torch.optim.Adam([{"params": own.parameters()} for own in model[name]], 1e-4) for name in "dg"}
+    with watch(model, dir=folder, every=10, rules=False, measure=False, histograms=False):
+        for step in range(1, 91):
+            optimizers["d"].param_groups[1]["lr"] *= 30 if faster and step == 45 else 1
+            for name in "dg"[: 1 + (step % 3 == 1)]:
+                optimizers[name].zero_grad()
+                model[name](torch.randn(32, 16)).square().mean().backward()
+                optimizers[name].step()
+    return folder
+
+
+def test_steps_are_those_of_the_shared_clock_and_an_unknown_one_is_not_stated():
+    found = diff(two_networks("a"), two_networks("b", faster=True))
+    assert (found.step, found.where) == (50, "d.1.weight") and "between steps 40 and 50" in found.summary
+    assert load("a").to_pandas("grad_rms/g.0.weight").step.max() == 88
+
+
+def test_a_new_head_on_a_shared_backbone_is_another_seed():
+    found = diff(two_networks("a"), two_networks("b", faster=True, head_seed=1))
+    assert (found.step, found.where) == (50, "d.1.weight")

@@ -14,7 +14,8 @@ from trackdiag.capture.ranks.messages import Inbox, Outbox, Slot
 from trackdiag.capture.ranks.tensors import gap
 from trackdiag.capture.sample import OptimizerSample
 from trackdiag.diagnosis.engine import Diagnosis, chosen_rules
-from trackdiag.reduce import partials, reduce
+from trackdiag.reduce import partials
+from trackdiag.reduce.plain import reduce
 
 
 @pytest.mark.parametrize("size", [1, 7, 100_000])

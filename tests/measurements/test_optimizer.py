@@ -131,7 +131,9 @@ def test_a_group_keeps_its_number_when_another_optimizer_steps_first_after_a_res
     assert trackdiag.load("record").series("group_lr/0").values.tolist() == [0.1, 0.1]
 
 
-def test_a_sparse_gradient():
+@pytest.mark.parametrize("reducer", ["fused", "batched"])
+def test_a_sparse_gradient(reducer, monkeypatch):
+    monkeypatch.setenv("TRACKDIAG_REDUCER", reducer)
     model = nn.Sequential(nn.Embedding(10, 4, sparse=True))
     scalars = one_step(
         model, lambda m: m(torch.tensor([1, 1, 7])).sum(), torch.optim.SparseAdam(model.parameters())

@@ -9,8 +9,10 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import nn
 
+from tests.support import toy
 from tests.support.toy import ROOT, mlp, train
 from trackdiag import FeatureScores, Finding, diff, load, probe, saliency, watch
+from trackdiag.core.records import SIGNALS
 
 HOSTILE = "<script>${field:x}"
 
@@ -99,3 +101,12 @@ def test_the_example_notebook_runs():
     notebook = nbclient.execute(nbformat.read(ROOT / "examples/explore.ipynb", 4), cwd=".")
     shown = [output for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
     assert len(shown) >= 6 and all("text/html" in output.data for output in shown)
+
+
+def test_a_glob_reaches_percentiles_and_an_attributions_scores():
+    history = toy.record("run", steps=2, saliency=True)
+    assert {key.partition("_abs")[0] for key in history.to_pandas("*_abs_p99/*").key} == set(SIGNALS)
+    last = history.to_pandas("saliency/*").query("step == 2")
+    assert last.value.tolist() == history.report(2).attributions["saliency"].values.tolist()
+    with pytest.raises(KeyError, match=r"grad_rms/\*"):
+        history.plot("grad_rms")

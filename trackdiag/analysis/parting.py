@@ -13,7 +13,7 @@ from trackdiag.core.records import Report
 _ROUNDING = 1e-6  # of a tensor's RMS, since the reducers differ in their last digits
 _NOISE = 1e-4  # of a signal's typical size. A gradient that is zero in theory, such as a key bias's, lies below it
 _LEAST_FACTOR, _DEVIATIONS, _SAMPLES_TO_CONFIRM = 3, 6, 3
-_FEWEST_VALUES = 16  # the size of fewer varies too much between seeds
+FEWEST_VALUES = 16  # the size of fewer varies too much between seeds
 
 
 class Gap(NamedTuple):
@@ -65,7 +65,7 @@ def _above_the_noise(found: Sequence[Gap]) -> list[Gap]:
 
 def _largest(found: Sequence[Gap]) -> Gap | None:
     """A layer's weight goes before its bias, and small tensors count only if no others differ."""
-    found = [gap for gap in found if gap.elements >= _FEWEST_VALUES] or found
+    found = [gap for gap in found if gap.elements >= FEWEST_VALUES] or found
     most = max((abs(gap.log_ratio) for gap in found), default=0)
     return max((gap for gap in found if abs(gap.log_ratio) >= most / 2), key=_rank, default=None)
 
@@ -79,7 +79,9 @@ def first_to_stand_out(pairs: Iterator[tuple[Report, Report]]) -> tuple[int, Gap
     streaks: dict[tuple[str, str], tuple[int, int, Gap, bool]] = {}  # the length, and the first step's result
     for first, second in pairs:
         now = {(gap.signal, gap.name): (gap, is_general) for gap, is_general in _standing_out(first, second)}
-        streaks = {
+        # A network that steps less often is missing from some samples, which does not end its streak.
+        waiting = {key: own for key, own in streaks.items() if key[1] not in first.tensors.get(key[0], ())}
+        streaks = waiting | {
             key: (streaks[key][0] + 1, *streaks[key][1:]) if key in streaks else (1, first.step, *found)
             for key, found in now.items()
         }
@@ -95,7 +97,7 @@ def _standing_out(first: Report, second: Report) -> Iterator[tuple[Gap, bool]]:
     least = math.log(_LEAST_FACTOR)
     for signal in ("update", "grad", "param"):
         found = [gap for gap in gaps(first, second, signal) if not gap.name.endswith("bias")]
-        found = _above_the_noise([gap for gap in found if gap.elements >= _FEWEST_VALUES] or found)
+        found = _above_the_noise([gap for gap in found if gap.elements >= FEWEST_VALUES] or found)
         ratios = np.array([gap.log_ratio for gap in found])
         for i in np.flatnonzero(np.abs(ratios) > least):
             others = np.delete(ratios, i) if len(ratios) > 1 else ratios

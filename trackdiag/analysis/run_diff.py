@@ -16,7 +16,7 @@ from trackdiag.core.names import escaped, label
 from trackdiag.core.notices import InputError
 from trackdiag.core.records import Report, Series, loss_key, spoken
 from trackdiag.store import run_file
-from trackdiag.store.history import History
+from trackdiag.store.history import History, moments_by_clock, sample_at
 from trackdiag.store.runs import Run, find_runs
 
 _WORDS = {"param": "value", "grad": "gradient", "update": "update", "act": "output", "act_grad": "output's gradient"}
@@ -46,7 +46,9 @@ class Diff:
         from trackdiag.views.notebook.series import chart_of
 
         if not self._series:
-            raise InputError("these runs do not part and logged no loss, so there is nothing to draw")
+            raise InputError(
+                "no tensor of these runs parts, and they logged no loss under one key, so there is no chart"
+            )
         return chart_of(self.key or "loss", self._series, self.step)
 
     def __str__(self) -> str:
@@ -74,11 +76,15 @@ def diff(a: str | os.PathLike[str] | History, b: str | os.PathLike[str] | Histor
         The runs part at step 60. The update of fc2.weight is 30 times larger in the second run.
     """
     (one, first), (other, second) = _opened(a), _opened(b)
-    steps = sorted(set(first.sample_steps()) & set(second.sample_steps()))
+    ours, theirs = moments_by_clock(first), moments_by_clock(second)
+    steps = sorted(ours.keys() & theirs.keys())
     if not steps:
         raise InputError(f"{one.folder} and {other.folder} have no sampled step in common")
-    pairs = ((first.report(step, False), second.report(step, False)) for step in steps)
-    start = first.report(steps[0], False), second.report(steps[0], False)
+
+    def pair_at(step: int) -> tuple[Report, Report]:
+        return sample_at(first, ours[step], False), sample_at(second, theirs[step], False)
+
+    pairs, start = map(pair_at, steps), pair_at(steps[0])
     if not any(parting.gaps(*start, signal) for signal in _WORDS):
         step, gap, summary = None, None, "The runs have no tensor of the same name, so only their configs are compared."
     elif _start_alike(*start):
@@ -93,7 +99,9 @@ def diff(a: str | os.PathLike[str] | History, b: str | os.PathLike[str] | Histor
         key=None if step is None else key,
         config=_config_changes(one, other),
         summary=summary,
-        _series={name: own.series(key) for name, own in zip(names, (first, second), strict=True)} if key else {},
+        _series={name: own.series(key, x="clock") for name, own in zip(names, (first, second), strict=True)}
+        if key
+        else {},
     )
 
 
@@ -107,11 +115,16 @@ def _opened(given: Any) -> tuple[Run, History]:
 
 
 def _start_alike(first: Report, second: Report) -> bool:
-    """A norm's gains start at 1 under any seed, so only the tensors with a spread count."""
+    """A norm's gains start at 1 under any seed, so only the tensors with a spread count.
+
+    A new head on a shared backbone is another seed's if it is of the same size, and otherwise is itself the difference.
+    """
     signal = next(own for own in _WORDS if parting.gaps(first, second, own))
     stds = first.tensors[signal].by_name("std")
     drawn = [gap for gap in parting.gaps(first, second, signal) if stds[gap.name] > 0]
-    return not drawn or any(gap.is_equal for gap in drawn)
+    others = [gap for gap in drawn if not gap.is_equal]
+    is_redrawn = all(abs(gap.log_ratio) < math.log(2) or gap.elements < parting.FEWEST_VALUES for gap in others)
+    return not others or (len(others) < len(drawn) and not is_redrawn)
 
 
 def _shared_loss(first: History, second: History) -> str | None:
@@ -132,17 +145,23 @@ _Result = tuple[int | None, parting.Gap | None, str]
 
 
 def _exactly(pairs: Iterator[tuple[Report, Report]], by_the_loss: int | None, last: int) -> _Result:
-    before = 0
+    equal_at: dict[str, int] = {}
     for first, second in pairs:
         if (gap := parting.first_to_part(first, second)) is None:
-            before = first.step
-        elif by_the_loss is not None and by_the_loss < first.step:
-            then = f"At the next sample, step {first.step}, the clearest difference is that the {_in_words(gap)}."
+            equal_at |= {name: first.step for table in first.tensors.values() for name in table}
+            continue
+        before = equal_at.get(gap.name, 0)
+        had_parted = any(not own.is_equal for own in parting.gaps(first, second, "param"))
+        if by_the_loss is not None and (by_the_loss < first.step or (by_the_loss == first.step and had_parted)):
+            then = f"In the sample of step {first.step}, the clearest difference is that the {_in_words(gap)}."
+            # A step's loss is computed before its update, so a change of the updates shows in the next step's.
+            if gap.signal == "update" and abs(gap.log_ratio) > math.log(3) and by_the_loss - 1 > before:
+                when = f"The runs part at step {by_the_loss - 1}, and their losses from step {by_the_loss}."
+                return by_the_loss - 1, gap, f"{when} {then}"
             return by_the_loss, gap, f"The runs' losses part at step {by_the_loss}. {then}"
-        else:
-            is_exact = first.step == before + 1 or gap.signal != "param"
-            when = f"at step {first.step}" if is_exact else f"between steps {before} and {first.step}"
-            return first.step, gap, f"The runs part {when}. The {_in_words(gap)}."
+        is_exact = first.step == before + 1 or not had_parted
+        when = f"at step {first.step}" if is_exact else f"between steps {before} and {first.step}"
+        return first.step, gap, f"The runs part {when}. The {_in_words(gap)}."
     if by_the_loss is not None:
         return by_the_loss, None, f"The runs' losses part at step {by_the_loss}, but no sampled tensor differs."
     return None, None, f"The runs are equal in every sample that they share, up to step {last}."

@@ -41,6 +41,8 @@ class TrackdiagCallback(Watcher, Callback):
         self._losses: list[Any] = []
         entry = self._entry_in(self._kept, trainer.global_step)
         total = trainer.estimated_stepping_batches
+        if trainer.max_steps > 0:  # which counts the steps of all optimizers together
+            total = min(total, -(-trainer.max_steps // _networks(trainer)))
         self._begin(
             pl_module,
             getattr(trainer.precision_plugin, "scaler", None),
@@ -73,9 +75,13 @@ class TrackdiagCallback(Watcher, Callback):
         self._end(trainer.global_step)
 
 
+def _networks(trainer: Any) -> int:
+    return len({frozenset(held_by(one)) for one in trainer.optimizers}) or 1  # the same parameters share a count
+
+
 def _counts(trainer: Any) -> list[int]:
     """Each optimizer's steps so far. Lightning keeps only their sum."""
-    sets = len({frozenset(held_by(one)) for one in trainer.optimizers}) or 1  # the same parameters share a count
+    sets = _networks(trainer)
     each = -(-trainer.global_step // sets)
     if each and sets > 1 and trainer.is_global_zero:
         say(

@@ -44,6 +44,7 @@ class Delivery:
         self.dir, self.diagnosis = dir, diagnosis
         self.latest: Report | None = None
         self.begun = False
+        self.findings_before_latest = 0
         self._sinks, self._meta, self._assemble = list(sinks), meta, assemble
         self._ranks, self._notices = ranks, notices
         self._record: RecordSink | None = None
@@ -96,6 +97,8 @@ class Delivery:
                 message = f"{subjects} withheld from step {report.step}: {reason.text}"
                 self._notices.once(reason.cause or reason.text, message)
             if not sample.late:
+                if self.latest is None or self.latest.step != report.step:
+                    self.findings_before_latest = len(self.diagnosis.findings)
                 self.latest = report
             self.report(report)
 

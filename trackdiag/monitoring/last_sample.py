@@ -28,8 +28,8 @@ class LastSample:
     def is_now(self, step: int) -> bool:
         return step == self.step and bool(self._before)
 
-    def remember(self, measurements: Mapping[str, Any], findings: int) -> None:
-        self._before = {"measurements": copy.deepcopy(measurements), "findings": findings, "kept": []}
+    def remember(self, measurements: Mapping[str, Any]) -> None:
+        self._before = {"measurements": copy.deepcopy(measurements), "kept": []}
 
     def keep(self, report: Report) -> None:
         """A probe with an `every` of its own would have given this report in a longer run too."""
@@ -40,8 +40,10 @@ class LastSample:
         """The loss asked for a sample at that step, so a longer run would have it too."""
         self._before = {}
 
-    def state_dict(self, step: int) -> dict[str, Any]:
-        return {"before_last_sample": copy.deepcopy(self._before)} if self.is_now(step) else {}
+    def state_dict(self, step: int, findings_before: int) -> dict[str, Any]:
+        if not self.is_now(step):
+            return {}
+        return {"before_last_sample": {"findings": findings_before, **copy.deepcopy(self._before)}}
 
     def resumed(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """`state`, as a longer run would have saved it. Then `kept` names all that it measured at that step."""

@@ -242,7 +242,7 @@ class Monitor:
             "wandb": {} if self._wandb is None else self._wandb.state_dict(),
             **self._delivery.state_dict(),
             **self._sampler.state_dict(),
-            **self._last.state_dict(self.step),
+            **self._last.state_dict(self.step, self._delivery.findings_before_latest),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -406,7 +406,7 @@ class Monitor:
     def _prepare_for_the_last_sample(self, step: int) -> None:
         if self._last.comes_after(step) and self._sampler is not None and not self._forked():
             self._queue.wait()
-            self._last.remember(self._measurer.state_dict(), len(self.findings))
+            self._last.remember(self._measurer.state_dict())
 
     def _drain(self) -> None:
         if self._sampler is not None:

@@ -68,7 +68,8 @@ class RecordSink:
         self._writer = self._writer or RecordWriter(self.path)
         self._ids = {(kind, name): number for number, kind, name in names}
         # The last look at a run that was stopping saw less than the next sample will, so its findings go.
-        self._cut_after, self._rows["findings"] = step - (kept is not None), found[:findings]
+        self._rows["findings"] = found[:findings]
+        self._cut_after = step if kept is None else step - 1  # the rest of that step is written again below
         for table, rows in unsampled.items():
             self._rows[table] += rows
         self.flush()

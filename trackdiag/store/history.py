@@ -14,7 +14,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from trackdiag.core.clock import When, split_by_clock, when
+from trackdiag.core.clock import When, merged, split_by_clock, when
 from trackdiag.core.groups import BY_BLOCK, BY_ROLE
 from trackdiag.core.magnitudes import percentile_in
 from trackdiag.core.metrics import Metric, place_of
@@ -189,9 +189,11 @@ class History:
     def to_pandas(self, key: str) -> Any:
         """Return a DataFrame with the columns `step`, `key` and `value`, and a row for each value.
 
+        With several optimizers, `step` is the clock that they share.
+
         Args:
-            key: Any key that `series` takes, or a glob such as `"update_ratio/*.weight"`. If none matches, it raises
-                KeyError.
+            key: Any key that `series` takes, a glob such as `"update_ratio/*.weight"`, or an attribution's scores, as
+                in `"saliency/*"`. If none matches, it raises KeyError.
         """
         import pandas as pd
 
@@ -318,6 +320,20 @@ def part_at(history: History, moment: When, histograms: bool) -> Report | None:
     measured = {key: value for key, value in report.scalars.items() if key not in history.logged}
     parts = split_by_clock(dataclasses.replace(report, scalars=measured))
     return next((part for part in parts if when(part) == moment), None)
+
+
+def moments_by_clock(history: History) -> dict[int, list[When]]:
+    """The times of the samples' parts, by the step of the shared clock."""
+    moments: dict[int, list[When]] = {}
+    for moment in timeline_of(history).moments(history.sample_steps()):
+        moments.setdefault(moment.clock, []).append(moment)
+    return moments
+
+
+def sample_at(history: History, moments: Sequence[When], histograms: bool) -> Report:
+    """All that was measured at one step of the shared clock, given its `moments`."""
+    parts = filter(None, (part_at(history, moment, histograms) for moment in moments))
+    return functools.reduce(merged, parts, Report(moments[0].clock))
 
 
 def stored_reports(history: History, histograms: bool, first: int = 0) -> Iterator[Report]:

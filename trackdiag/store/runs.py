@@ -98,14 +98,14 @@ def find_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
     return [read_run(place, alone=len(places) == 1) for place in places]
 
 
-def find_places(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
+def find_places(paths: Sequence[str | os.PathLike[str]], may_be_none: bool = False) -> list[Path]:
     """The folder, or the record's own file, of each run that `find_runs` would read."""
     places: dict[Path, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
             raise InputError(f"{path} does not exist")
         found = [path] if path.is_file() else list(_run_folders(path))
-        if not found:
+        if not found and not may_be_none:
             raise InputError(f"{path} holds no trackdiag run: no {FILE_NAME} was found in it or below it")
         places |= {place.resolve(): place for place in found}
     if len(places) > MOST_RUNS:

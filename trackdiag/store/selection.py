@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trackdiag.core.groups import BY_BLOCK, BY_ROLE, grouped_series
-from trackdiag.core.magnitudes import percentile_in
+from trackdiag.core.magnitudes import PERCENTILE, percentile_in
+from trackdiag.core.names import told_apart
 from trackdiag.core.notices import near
 from trackdiag.core.records import SIGNALS, STATISTICS, Series
 
@@ -21,11 +23,11 @@ def known_keys(history: History, like: str) -> list[str]:
     """There is no end to the percentiles, so it lists only the one in `like`."""
     names = history._query("SELECT kind, name FROM names WHERE kind != 'features' ORDER BY id")
     keys = [name for kind, name in names if kind == "scalar"]
-    section = like.partition("/")[0]
+    percentile = re.search(rf"{PERCENTILE}[0-9.]+(?=/)", like)
     for signal in SIGNALS:
         sections = [f"{signal}_{statistic}" for statistic in (*STATISTICS, "rms")]
         sections += ["update_ratio"] * (signal == "update" and any(kind == "param" for kind, _ in names))
-        sections += [section] * ((percentile_in(section) or ("",))[0] == signal)
+        sections += [f"{signal}_{percentile[0]}"] if percentile and percentile_in(f"{signal}_{percentile[0]}") else []
         keys += [f"{own}/{name}" for own in sections for kind, name in names if kind == signal]
     ends = history.sample_steps()
     grouped = (key for step in {*ends[:1], *ends[-1:]} for key in grouped_series(history.report(step, False)))
@@ -33,7 +35,9 @@ def known_keys(history: History, like: str) -> list[str]:
 
 
 def unknown(history: History, key: str) -> KeyError:
-    keys = known_keys(history, key)
+    keys = [*known_keys(history, key), *_scores(history, key)]
+    if any(own.startswith(f"{key}/") for own in keys):
+        return KeyError(f"the record has no {key!r}. It has one for each layer or feature, as in '{key}/*'")
     section = near(key.partition("/")[0], {own.partition("/")[0] for own in keys}, most=3).split(", ")
     alike = [own for own in keys if own.partition("/")[0] in section]  # comparing with them all could take seconds
     return KeyError(f"the record has no {key!r}. The nearest keys are: {near(key, alike)}")
@@ -41,14 +45,36 @@ def unknown(history: History, key: str) -> KeyError:
 
 def select(history: History, pattern: str) -> dict[str, Series]:
     """The series of one key, or of all that match a glob. Brackets are plain, as in `expert_load/router[3]`."""
-    keys = known_keys(history, pattern)
+    if not isinstance(pattern, str):
+        raise TypeError(f"key must be one key or glob, such as 'grad_rms/*', not a {type(pattern).__name__}")
+    scores = _scores(history, pattern)
+    keys = list(dict.fromkeys([*known_keys(history, pattern), *scores]))
     glob = pattern.replace("[", "[[]")
     chosen = [pattern] if pattern in keys else [key for key in keys if fnmatch.fnmatchcase(key, glob)]
     if not chosen:
         raise unknown(history, pattern)
     pooled = {key for key in chosen if key.partition("/")[0] in (*BY_BLOCK, *BY_ROLE) and key not in history.logged}
     grouped = of_groups(history) if pooled else {}
-    return {key: grouped[key] if key in pooled else history.series(key) for key in chosen}
+    clock = history._timeline.clock
+    found = scores | {
+        key: Series(clock(key.partition("/")[2], grouped[key].steps), grouped[key].values) for key in pooled
+    }
+    return {key: found[key] if key in found else history.series(key, x="clock") for key in chosen}
+
+
+def _scores(history: History, pattern: str) -> dict[str, Series]:
+    """Each feature's score as `<attribution>/<feature>`, if the pattern names the attribution."""
+    found: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    for name, steps in history.attribution_steps().items():
+        for step in steps if f"{pattern}/".startswith(f"{name}/") else ():
+            scores = history.attributions(step)[name]
+            for feature, value in zip(told_apart(scores.names), scores.values.tolist(), strict=True):
+                found[f"{name}/{feature}"][step] = value
+    return _as_series(found)
+
+
+def _as_series(found: dict[str, dict[int, float]]) -> dict[str, Series]:
+    return {key: Series(np.array(list(own)), np.array(list(own.values()))) for key, own in found.items()}
 
 
 def of_groups(history: History) -> dict[str, Series]:
@@ -57,4 +83,4 @@ def of_groups(history: History) -> dict[str, Series]:
     for step in history.sample_steps():
         for key, value in grouped_series(history.report(step, histograms=False)).items():
             found[key][step] = value
-    return {key: Series(np.array(list(own)), np.array(list(own.values()))) for key, own in found.items()}
+    return _as_series(found)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections import defaultdict
 from typing import Any, NamedTuple, Self
 
 from trackdiag.analysis.comparison import Comparison
 from trackdiag.analysis.depth import Depth
-from trackdiag.core.clock import When, merged
+from trackdiag.core.clock import merged
 from trackdiag.core.groups import grouped_series
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import FeatureScores, Report, Series, TensorStats
 from trackdiag.diagnosis.engine import charts_by_rule
-from trackdiag.store.history import History, part_at, timeline_of
+from trackdiag.store.history import History, moments_by_clock, sample_at, timeline_of
 from trackdiag.views import tables
 
 MOST_COLUMNS, MOST_POINTS = 60, 400
@@ -76,9 +75,7 @@ class RunSource:
         self.record, self.name, self.points = record, name, points
         self.timeline = timeline_of(record)
         self._columns: dict[int, Column] = {}
-        self._moments: dict[int, list[When]] = defaultdict(list)
-        for moment in self.timeline.moments(record.sample_steps()):
-            self._moments[moment.clock].append(moment)
+        self._moments = moments_by_clock(record)
         self._choose_steps(WHOLE_RUN)
 
     def _choose_steps(self, window: Window) -> None:
@@ -112,8 +109,9 @@ class RunSource:
 
     def _copy(self) -> Self:
         other = copy.copy(self)
-        for name in ("reports", "latest", "largest_tensor", "largest_tensor_stats"):
-            vars(other).pop(name, None)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), functools.cached_property):
+                delattr(other, name)
         return other
 
     def own_steps(self, step: int) -> list[int]:
@@ -126,8 +124,7 @@ class RunSource:
 
     def report(self, step: int, histograms: bool) -> Report:
         """All that was measured at one step of the shared clock."""
-        parts = filter(None, (part_at(self.record, moment, histograms) for moment in self._moments[step]))
-        return functools.reduce(merged, parts, Report(step))
+        return sample_at(self.record, self._moments[step], histograms)
 
     def column(self, step: int) -> Column:
         """The copies that `within` and `at` make share these."""

@@ -53,8 +53,8 @@ def test_new_samples_appear_and_the_reader_keeps_their_place(reader):
         assert reader.url == url and reader.evaluate(TOP) == pytest.approx(top, abs=25)  # the map gains a line of text
         assert reader.get_by_label("Search the layers").input_value() == "51"
         assert "grad 2.weight at step 5" in reader.chart("histogram").inner_text()
-        assert (
-            "of 200 steps. Zoom in" in reader.chart("map").inner_text() and reader.inner_text("header span") == "Live"
+        assert "of 200 steps. Zoom in" in reader.chart("map").inner_text() and "Live" in reader.inner_text(
+            "header span"
         )
 
         reader.enter("From step", 131).enter("To step", 140).enter("Step", 137)
@@ -62,6 +62,23 @@ def test_new_samples_appear_and_the_reader_keeps_their_place(reader):
         std = float(reader.point_at("histogram", 0.5)["std"])
         assert std == pytest.approx(trackdiag.load("run").report(137).tensors["grad"]["2.weight"].std, rel=5e-3)
         reader.goto("about:blank")
+
+
+@pytest.mark.slow
+def test_an_empty_folder_gets_its_first_run_and_a_second_leaves_the_reader_there(reader):
+    os.mkdir("runs")
+    with viewed("runs") as address:
+        assert "no run in this folder yet" in reader.go(address).inner_text(".headline")
+        reader.route("**/api/chart*", lambda route: route.fulfill(body="lost"), times=1)  # the next look recovers
+        record("runs/day1/a")
+        reader.locator("[name=step][placeholder='20']").wait_for()
+        reader.chart("map").locator(".area").wait_for()
+        record("runs/day2/b")
+        reader.wait_for_function("fetch('api/overview').then((own) => own.json()).then((own) => own.runs)")
+        assert reader.reload() and reader.settle().inner_text("h1") == "a" and reader.url.endswith("#run=day1%2Fa")
+        reader.get_by_text("All runs").click()
+        reader.get_by_text("2 runs compared").wait_for()
+        reader.settle().goto("about:blank")
 
 
 @pytest.mark.slow

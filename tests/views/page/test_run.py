@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,7 @@ def test_a_zoom_carries_to_every_chart_and_thinning_is_announced(reader):
     assert 30 <= first < 33 and 47 < last <= 50
     tip = reader.point_at("loss", 0.5)
     assert number(tip["loss"]) == pytest.approx(history.series("loss").values[int(tip["step"]) - 1], rel=1e-3)
+    assert "from=70&to=80" in reader.enter("From step", 70).enter("To step", 80).url
     assert reader.press("zoomed").point_at("map", 0.99)["step"] == "100"
     assert "no values in the chosen steps" in reader.enter("From step", 500).chart("map").inner_text()
 
@@ -186,9 +188,16 @@ def test_a_record_of_the_first_release_has_no_log_scale_and_says_so(reader):
 
 
 def test_long_names_keep_what_tells_them_apart(reader):
-    model = nn.Sequential()
-    for name in ("lora_A", "lora_B"):
-        model.add_module(f"{'base_model_' * 6}{name}", nn.Linear(6, 6))
-    record("run", model)
+    def inside(path, module):
+        for name in reversed(path.split(".")):
+            module = nn.Sequential(OrderedDict({name: module}))
+        return module
+
+    def projection():
+        return nn.Sequential(OrderedDict({f"lora_{x}": inside("default", nn.Linear(6, 6)) for x in "AB"}))
+
+    attention = nn.Sequential(OrderedDict(q_proj=projection(), v_proj=projection()))
+    record("run", inside("base_model.model.layers.0.self_attn", attention))
     reader.set_viewport_size({"width": 400, "height": 800})
-    assert all(name in reader.show("run").chart("map").inner_text() for name in ("lora_A", "lora_B"))
+    labels = reader.show("run").open("Gradients").chart("grad_rms").inner_text()
+    assert all(f"{own}_proj.lora_{x}" in labels for own in "qv" for x in "AB")

@@ -34,7 +34,8 @@ def read_again(
 def _witnesses(early: dict[str, Partial]) -> set[str]:
     """The gradients that any clipping would change, if it changed anything: the largest by value and by norm."""
     rows: dict[str, Any] = {name: partial[0] for name, partial in early.items() if partial}
-    if not all(isinstance(row, np.ndarray) for row in rows.values()):  # still on a device, where reading is cheap
+    # On a device, reading is cheap. A sparse gradient has a row of zeros on the host all the same.
+    if not all(isinstance(row, np.ndarray) for partial in early.values() for row in partial):
         return set(early)
     whole: dict[str, Any] = {name: early[name] for name in rows}
     values = {name: max(max(-row[MIN], row[MAX]) for row in own) for name, own in whole.items()}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from trackdiag.core.records import Finding, Report, spoken
-from trackdiag.diagnosis.recent_history import RecentHistory, values_by_layer
+from trackdiag.diagnosis.recent_history import FIRST_REPORTS, LAST_REPORTS, RecentHistory, values_by_layer
 from trackdiag.diagnosis.rules.base import STALLED, UNSTABLE, BuiltInRule, threshold
 from trackdiag.diagnosis.rules.gradients import depth_ratios
 from trackdiag.diagnosis.rules.progress import has_moving_targets
@@ -45,9 +46,20 @@ def _how_stuck(history: RecentHistory, key: str, share: float, mend_the_start: s
             f"{the_rate(history)} is too high, and has driven them there from {first:.0%}.",
             "Lower the learning rate tenfold.",
         )
+    for before, after in itertools.pairwise(history.reports[FIRST_REPORTS - 1 :]):
+        then, now = (report.scalars.get(key, math.nan) for report in (before, after))
+        is_next = (
+            before is not history.reports[FIRST_REPORTS - 1] or len(history.reports) < FIRST_REPORTS + LAST_REPORTS
+        )
+        if is_next and now - then > 0.7 * share:
+            return (
+                f"It happened at once, from {then:.0%} at step {before.step} to {now:.0%} at step {after.step}.",
+                "Look for what changed between those steps: a bad batch, a jump in the learning rate, or a write to "
+                "the weights or biases of the layer before it.",
+            )
     return (
         f"Training has gradually driven them there from {first:.0%}.",
-        "Scale the targets, or a critic's returns, to a size of about 1.",
+        "Scale the targets, or a critic's returns, to a size of about 1. For a classifier, lower the learning rate.",
     )
 
 

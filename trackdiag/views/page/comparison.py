@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trackdiag.analysis.comparison import Comparison
@@ -15,17 +16,17 @@ from trackdiag.views.page.charts import chart_of, entry_of
 from trackdiag.views.sources import WHOLE_RUN, SweepSource, Window
 
 
-def by_name(runs: Sequence[Run]) -> dict[str, Run]:
-    """The runs by the names that links use: their folders, below the one that holds them all."""
-    shared = os.path.commonpath([run.folder.parent for run in runs])
+def by_name(runs: Sequence[Run], roots: Sequence[Path] = ()) -> dict[str, Run]:
+    """The runs by the names that links use: their folders, below the one that holds them and `roots`."""
+    shared = os.path.commonpath([*roots, *(run.folder.parent for run in runs)]) if runs else ""
     return {label(os.path.relpath(run.folder, shared)): run for run in runs}
 
 
 class ComparisonParts:
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self._comparison = Comparison(runs)
+    def __init__(self, runs: Mapping[str, Run]) -> None:
+        self._comparison = Comparison(list(runs.values()))
         self._source = SweepSource(self._comparison)
-        self._names = {run: name for name, run in by_name(runs).items()}
+        self._names = {run: name for name, run in runs.items()}
 
     @functools.cached_property
     def panels(self) -> dict[str, panels.Panel]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import os
 from typing import Any
@@ -60,11 +61,18 @@ def checkpoints(run: Run, record: History) -> list[dict[str, Any]]:
     """A trainer deletes its older checkpoints, and the record goes on listing them."""
     key = run.info["metric"] if run.info.get("metric") in record.logged else loss_key(record.logged)
     values = {} if key is None else dict(zip((own := record.logged[key]).steps.tolist(), own.values, strict=True))
+    uses = collections.Counter(record.checkpoints.values())
+
+    def state(file: str) -> str:
+        if not os.path.exists(record.path.parent / file):
+            return "deleted"
+        return "kept" if uses[file] == 1 else "unknown"  # a folder of them, as Lightning's, or a file written over
+
     return [
         {
             "step": step,
             "file": label(file),
-            "state": "kept" if os.path.exists(record.path.parent / file) else "deleted",
+            "state": state(file),
             **({} if key is None else {label(key): values.get(step)}),
         }
         for step, file in record.checkpoints.items()

@@ -28,7 +28,7 @@ class NoSuchPart(LookupError):
 class _LiveSource(RunSource):
     """Its columns stay in place as samples arrive, so it can take over the reports that `earlier` has read."""
 
-    def __init__(self, record: History, name: str, earlier: _LiveSource | None) -> None:
+    def __init__(self, record: History, name: str, earlier: RunSource | None) -> None:
         super().__init__(record, name, MOST_POINTS)
         # The newest sample may since have been completed. If the one before it differs too, a resume cut the record.
         known = {} if earlier is None else earlier._columns
@@ -41,10 +41,11 @@ class _LiveSource(RunSource):
         return steps[::stride] + steps[-1:]
 
     def column(self, step: int) -> Column:
-        self._columns[step] = self._columns.pop(step, None) or super().column(step)  # type: ignore[arg-type]
+        column = super().column(step)
+        self._columns[step] = self._columns.pop(step)  # to the end, so that the least recently used is dropped
         if len(self._columns) > _MOST_KEPT_COLUMNS:
             del self._columns[next(iter(self._columns))]
-        return self._columns[step]
+        return column
 
 
 class LiveRuns:
@@ -52,13 +53,15 @@ class LiveRuns:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths, self.version = paths, ""
+        self._roots = [Path(path).expanduser().absolute() for path in paths]  # so that no new run renames the others
+        self.written: float | None = None  # the time of the last change
         self._read: dict[Path, tuple[object, Run]] = {}
         self._opened: dict[Path, RunParts] = {}
         self.look()
 
     def look(self) -> str:
         """Take in what has changed on disk, and return a word that changes with it."""
-        places, earlier = find_places(self._paths), self._read
+        places, earlier = find_places(self._paths, may_be_none=True), self._read
         stamps = {place: _stamp(place) for place in places}
         if (version := fingerprint(repr(stamps))) != self.version:
             self._read = {
@@ -67,13 +70,14 @@ class LiveRuns:
                 else (stamp, read_run(place, len(places) == 1))
                 for place, stamp in stamps.items()
             }
-            self._runs, self.version = by_name([run for _, run in self._read.values()]), version
+            self._runs, self.version = by_name([run for _, run in self._read.values()], self._roots), version
+            self.written = max((own[0] / 1e9 for stamp in stamps.values() for own in stamp if own), default=None)
             vars(self).pop("_comparison", None)
         return self.version
 
     @functools.cached_property
     def _comparison(self) -> ComparisonParts:
-        return ComparisonParts(list(self._runs.values()))
+        return ComparisonParts(self._runs)
 
     def part(self, name: str, run_name: str, key: str, window: Window, step: int | None) -> Any:
         """`run_name` and `key` are only ever looked up among those of the records, and never used as a path."""
@@ -81,7 +85,12 @@ class LiveRuns:
             if name == "overview":
                 return self._comparison.overview()
             return self._comparison.chart(key, window) if name == "chart" and key in self._comparison.panels else None
-        run = self._runs.get(run_name) if run_name else next(iter(self._runs.values()))
+        if not run_name and name == "overview" and not self._is_one_run:
+            # The page goes to this run by its name, so that it stays there when a second one appears.
+            if self._runs:
+                return {"go_to": next(iter(self._runs))}
+            return empty_overview(Run(self._roots[0], None)) | {"headline": "There is no run in this folder yet."}
+        run = self._runs.get(run_name) if run_name else next(iter(self._runs.values()), None)
         if run is None:
             raise NoSuchPart(f"there is no run named {label(run_name)}")
         if not has_values(run):
@@ -100,12 +109,15 @@ class LiveRuns:
             return parts.tensors.through([key], source.steps, len(source.samples))
         raise NoSuchPart(f"the run has no such part: {label(name)} {label(key)}")
 
+    @property
+    def _is_one_run(self) -> bool:
+        return len(self._read) == 1 and next(iter(self._read)).absolute() in self._roots
+
     def _parts_of(self, run: Run) -> RunParts:
         parts = self._opened.pop(run.folder, None)
         if parts is None or parts.run is not run:
             assert run.record is not None
-            earlier: Any = parts and parts.source
-            parts = RunParts(run, _LiveSource(run.record, run.name, earlier))
+            parts = RunParts(run, _LiveSource(run.record, run.name, None if parts is None else parts.source))
         self._opened[run.folder] = parts
         if len(self._opened) > _MOST_KEPT_RUNS:
             del self._opened[next(iter(self._opened))]

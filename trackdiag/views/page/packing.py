@@ -72,7 +72,7 @@ def run_page(run: Run) -> str:
 
 def comparison_page(runs: Sequence[Run], folder: Path) -> str:
     """It holds each run's first screen too, so its links work wherever the file is sent. It will lie in `folder`."""
-    file, parts = _File(), ComparisonParts(runs)
+    file, parts = _File(), ComparisonParts(by_name(runs))
     for key in parts.panels:
         file.add_chart(parts.chart(key))
     for name, run in by_name(runs).items():

@@ -108,7 +108,12 @@ class RunParts:
         latest = self._at(step).latest
         rows = [row | {"layer": label(row["layer"])} for row in tables.layer_rows(latest)]
         rounded = [[float(f"{x:.5g}") if isinstance(x, float) else x for x in row.values()] for row in rows]
-        return {"step": step, "columns": list(rows[0] if rows else ()), "rows": rounded}
+        return {
+            "step": step,
+            "lags": bool(self.source.timeline.lagging_steps()),
+            "columns": list(rows[0] if rows else ()),
+            "rows": rounded,
+        }
 
     def _at(self, step: int) -> RunSource:
         # A probe may have scored the inputs after the last sample.

@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def app_for(runs: LiveRuns) -> Starlette:
             return preset(key)
         with lock:
             if name == "version":
-                return {"version": runs.look()}
+                return {"version": runs.look(), "idle": runs.written and time.time() - runs.written}
             return runs.part(name, run, key, Window(first or 0, math.inf if last is None else last), step)
 
     def part(request: Request) -> Response:

@@ -27,7 +27,9 @@ def bars(name: str, run: RunSource) -> Plot:
     """The top features' last scores, beside those of the shuffled baseline."""
     step, scores = run.last_attribution(name)
     caution = _caution(name, run)
-    return dataclasses.replace(bars_of(scores, f" at step {step}" + ", near zero" * bool(caution)), caution=caution)
+    return dataclasses.replace(
+        bars_of(scores, f" at step {step}" + ", near zero" * bool(caution and not scores.no_signal)), caution=caution
+    )
 
 
 def _caution(name: str, run: RunSource) -> str:
@@ -36,7 +38,9 @@ def _caution(name: str, run: RunSource) -> str:
     first, last = (
         scores.values.max() for scores in (run.record.attributions(start)[name], run.last_attribution(name)[1])
     )
-    if not 0 < last < max(_TINY, _FADED * first):
+    if not last > 0:
+        return "No feature has a score above zero, so there is no ranking."
+    if not last < max(_TINY, _FADED * first):
         return ""
     then = f", against {first:.1e} at step {start}" if first > 10 * last else ""
     return (

@@ -16,10 +16,15 @@ class Page {
     const bar = (this.bar = Object.assign(add(this.main, "div", undefined, "bar"), { role: "group", ariaLabel: "What is chosen" }));
     const field = (text, name, label) => {
       const input = Object.assign(add(add(bar, "label", text), "input"), { type: "number", min: 0, name, ariaLabel: label });
-      input.onchange = () => choose({ [name]: input.value === "" ? undefined : Math.max(0, Math.round(input.value)) });
+      input.onchange = () => {
+        const value = input.value === "" ? undefined : Math.min(Math.max(0, Math.round(input.value)), name === "step" ? this.lastStep : 1e14);
+        // An end that is typed past the other one begins a new range.
+        const other = (name === "from" && value > choice.to && "to") || (name === "to" && value < choice.from && "from");
+        choose({ [name]: value, ...(other && { [other]: undefined }) });
+      };
       return input;
     };
-    this.fields = [field("Step", "step", "Step"), field("Zoom", "from", "From step"), field("to", "to", "To step")];
+    this.fields = [field(this.overview.timeline ? "Optimizer step" : "Step", "step", "Step"), field("Zoom", "from", "From step"), field("to", "to", "To step")];
     this.chips = region(bar, "chips", (element, chips) => {
       for (const [text, names] of chips) button(element, text + " ×", () => choose(Object.fromEntries(names.map((name) => [name, undefined]))), "chip");
       if (!chips.length) add(element, "span", "Click a chart to choose, or drag across it to zoom.", "quiet");
@@ -31,7 +36,7 @@ class Page {
     this.fields.forEach((input, i) => {
       input.placeholder = i === 1 ? 1 : this.lastStep;
       const value = String(choice[input.name] ?? "");
-      if (input.dataset.shown !== (input.dataset.shown = value)) input.value = value; // a refresh must not undo typing
+      if (changed(input.dataset, "shown", value)) input.value = value; // a refresh must not undo typing
     });
     const at = this.wordsOn({ step: choice.step }).map(([name, value]) => `${name} ${shown(value)}`);
     const chips = [[at.join(", "), ["step"]], [isZoomed() && "zoomed", ["from", "to"]], [choice.layer, ["layer", "tensor"]], [choice.setting, ["setting"]]];

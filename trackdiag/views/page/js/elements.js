@@ -18,12 +18,19 @@ function choices(parent, label, options, onpick) {
   return (chosen) => buttons.forEach(([value, own]) => (own.ariaPressed = value === chosen));
 }
 
+// Whether `value` differs from the one that `memory` was last given under that name.
+function changed(memory, name, value) {
+  const [before, now] = [memory[name], JSON.stringify(value)];
+  memory[name] = now;
+  return now !== before;
+}
+
 // A part of the page that is built again only when its data changes, so that a live page keeps the reader's place.
 function region(parent, className, build) {
   const element = add(parent, "div", undefined, className);
-  let last;
+  const last = {};
   return (data) => {
-    if (last === (last = JSON.stringify(data))) return;
+    if (!changed(last, "data", data)) return;
     element.replaceChildren();
     build(element, data);
   };
@@ -43,17 +50,16 @@ function definitions(parent, pairs) {
   for (const [name, value] of pairs) if (shown(value)) add(list, "dt", name), add(list, "dd", shown(value));
 }
 
-// Names lose their beginning, since it is the end that tells `lora_A` from `lora_B`.
+// A long name loses the parts that the most others share, and then its beginning: the end tells `lora_A` from `lora_B`.
 function shortNames(names, most) {
-  let shared = names.length > 1 && names.some((name) => name.length > most) ? names[0] : "";
-  for (const name of names) while (!name.startsWith(shared)) shared = shared.slice(0, -1);
-  const start = shared.lastIndexOf(".") + 1;
-  return names.map((whole) => {
-    const name = whole.slice(start);
-    if (name.length <= most) return name;
-    const index = (name.match(/\d+\./)?.[0] ?? "").slice(0, 5); // of the block, which must not be lost either
-    const end = name.slice(index.length + 1 - most);
-    return name.indexOf(index) < name.length - end.length ? index + "…" + end : "…" + name.slice(1 - most);
+  const shared = new Map();
+  for (const name of names) for (const part of new Set(name.split("."))) shared.set(part, (shared.get(part) ?? 0) + 1);
+  return names.map((name) => {
+    const parts = name.split(".");
+    const joined = () => parts.join(".").replace(/\.?…(\.…)*\.?/g, "…");
+    const droppable = parts.filter((part) => !/^\d+$/.test(part) && shared.get(part) > 1).sort((a, b) => shared.get(b) - shared.get(a));
+    for (const part of droppable.slice(0, parts.length - 1)) if (joined().length > most) parts[parts.indexOf(part)] = "…";
+    return joined().length <= most ? (name.length <= most ? name : joined()) : "…" + joined().slice(1 - most);
   });
 }
 

@@ -3,7 +3,8 @@
 const main = document.querySelector("main");
 const problem = Object.assign(document.querySelector(".problem"), { hidden: true });
 const scrolled = new Map();
-let page, shape, showing, shownRun;
+const last = { width: String(innerWidth) };
+let page, showing, shownRun;
 
 async function show() {
   const turn = (showing = {});
@@ -14,10 +15,12 @@ async function show() {
     const overview = await part("overview", { isWhole: true });
     if (turn !== showing) return;
     if (!overview) throw new Error(`this page holds no run named ${choice.run}`);
+    if (overview.go_to) return choose({ run: overview.go_to }, true);
     const Kind = overview.kind === "run" ? RunPage : ComparisonPage;
     const [isAnother, isFirst, top] = [choice.run !== shownRun, !page, scrollY];
-    if (isAnother) scrolled.set(shownRun, top), (shownRun = choice.run);
-    const isNew = shape !== (shape = JSON.stringify([choice.run, overview.kind, Kind.shapeOf(overview)]));
+    if (isAnother) scrolled.set(shownRun, top);
+    shownRun = choice.run;
+    const isNew = changed(last, "shape", [choice.run, overview.kind, Kind.shapeOf(overview)]);
     if (isNew) {
       page?.figures.forEach((figure) => figure.plot?.view.finalize());
       tip.hidden = true;
@@ -25,10 +28,12 @@ async function show() {
       page = new Kind(main, overview);
     }
     page.overview = overview;
-    const target = page.target !== (page.target = choice.chart) && choice.chart;
+    const target = changed(page, "target", choice.chart) && choice.chart;
+    const opensDetail = changed(page, "hasDetail", choice.open.includes(DETAIL) && Boolean(choice.layer)) && choice.layer && !isNew;
     await page.show();
     if (turn !== showing) return;
     if (target) page.figureOf(target)?.element.scrollIntoView({ block: "center" });
+    else if (opensDetail) page.tensors?.comeIntoView();
     else if (isNew && !isFirst) scrollTo(0, isAnother ? (scrolled.get(choice.run) ?? 0) : top);
     problem.hidden = true;
   } catch (error) {
@@ -42,13 +47,15 @@ document.querySelector("header button").onclick = () => {
   choose({ theme: isDark ? "light" : "dark" }, true);
 };
 addEventListener("hashchange", show);
-let [lastWidth, resizing] = [innerWidth];
+let resizing;
 addEventListener("resize", () => {
-  if (lastWidth !== (lastWidth = innerWidth)) clearTimeout(resizing), (resizing = setTimeout(show, 150));
+  if (!changed(last, "width", innerWidth)) return;
+  clearTimeout(resizing);
+  resizing = setTimeout(show, 150);
 });
 
 show().then(async () => {
-  if (isLive) follow(show, (text) => (document.querySelector("header [role=status]").textContent = text));
+  if (isLive) follow(show, () => !problem.hidden, (text) => (document.querySelector("header [role=status]").textContent = text));
   // So that the first click on the map need not wait for these.
   for (const kind of page?.tensors ? Object.keys(page.overview.tensor_charts) : []) {
     await new Promise((resume) => setTimeout(resume));

@@ -80,7 +80,7 @@ class RunPage extends Page {
     const { step } = this;
     const layers = await part("layers", { step, isWhole: true });
     if (step !== this.step) return;
-    this.caption.textContent = `Layer table at step ${shown(layers.step)}`;
+    this.caption.textContent = `Layer table at step ${shown(layers.step)}` + (layers.lags ? ", with the latest sample of a network that steps less often" : "");
     this.layers.show(layers.rows.map((row) => Object.fromEntries(layers.columns.map((column, i) => [column, row[i]]))));
   }
 

@@ -18,8 +18,8 @@ class Table {
   }
 
   show(rows) {
-    const chosen = rows.map(this.isChosen).join();
-    const [isNew, isNewlyChosen] = [this.look !== (this.look = JSON.stringify(rows)), this.chosen !== (this.chosen = chosen)];
+    const isNew = changed(this, "look", rows);
+    const isNewlyChosen = changed(this, "chosen", rows.map(this.isChosen));
     if (!isNew && !isNewlyChosen) return;
     this.rows = rows;
     const columns = Object.keys(rows[0] ?? {}).filter((column) => !column.startsWith("_"));

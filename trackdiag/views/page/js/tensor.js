@@ -54,7 +54,12 @@ class TensorView {
   }
 
   pick(tensor) {
-    choose({ tensor, layer: tensor.startsWith("act") ? nameOf(tensor) : nameOf(tensor).replace(/\.[^.]*$/, "") });
+    choose({ tensor, layer: tensor.startsWith("act") ? nameOf(tensor) : nameOf(tensor).replace(/\.[^.]*$/, "") }, Boolean(choice.tensor));
+  }
+
+  comeIntoView() {
+    const { element } = this.figures.get("distribution");
+    if (element.getBoundingClientRect().top > innerHeight - 120) element.scrollIntoView({ block: "end" });
   }
 
   // The one that was picked, or else the likeliest in the chosen layer.
@@ -70,7 +75,10 @@ class TensorView {
   list() {
     const { tensors } = this.page.overview;
     const found = tensors.filter((tensor) => matches(tensor, this.search.value.trim()));
-    if (this.listed !== (this.listed = found.join("\n"))) this.select.replaceChildren(...found.map((tensor) => new Option(tensor, tensor)));
+    if (changed(this, "listed", found)) {
+      const names = shortNames(found.map(nameOf), Math.floor(this.select.clientWidth / 7.5) - 9);
+      this.select.replaceChildren(...found.map((tensor, i) => new Option(`${tensor.split(" ")[0]} ${names[i]}`, tensor)));
+    }
     if (this.select.value !== this.tensor) this.select.value = this.tensor;
     this.count.textContent = found.length ? `${shown(found.length)} of ${shown(tensors.length)} tensors` : `No tensor matches "${this.search.value.trim()}".`;
   }

@@ -1,0 +1,108 @@
+"""python -m benchmarks.operations [--device cuda]: the operations, launches and waits that a watch adds to a step.
+
+The model has the 148 tensors of GPT-2 small, and is narrower unless it is on a GPU. On the CPU, the Triton kernel is
+counted and not run, and a wait is a transfer or a read that would be one on a device.
+"""
+
+import argparse
+import collections
+import contextlib
+import os
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import trackdiag
+from benchmarks.scratch import scratch
+from trackdiag.reduce import in_place
+from trackdiag.torch_access import torch_private
+
+OURS = str(Path(trackdiag.__file__).parent)
+NO_KERNEL = ("empty", "new_empty", "promote_types", "lift_fresh", "_local_scalar_dense", "_pin_memory", "is_pinned")
+
+
+class Count(TorchDispatchMode):
+    """Counts what trackdiag's own code dispatches."""
+
+    def __init__(self):
+        super().__init__()
+        self.of = collections.Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        frame = sys._getframe()
+        while frame and not frame.f_code.co_filename.startswith(OURS):
+            frame = frame.f_back
+        if frame and not frame.f_code.co_filename.endswith(("wrapping.py", "call_hook.py")):  # these call yours
+            self.of["operations"] += 1
+            self.of["launches"] += not (function.is_view or function.__name__.startswith(NO_KERNEL))
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def counted(device):
+    count, kernel, cpu = Count(), in_place._kernel, torch.Tensor.cpu
+
+    class Kernel:
+        def __getitem__(self, grid):
+            count.of["launches"] += 1 + (device == "cpu")  # and the copy of its table, which a GPU shows itself
+            return (lambda _, rows, *more, **__: rows.numpy().fill(0)) if device == "cpu" else kernel()[grid]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch_private, "_no_dispatch_modes", contextlib.nullcontext))
+        stack.enter_context(mock.patch.object(in_place, "_kernel", Kernel))
+        told = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always")
+        if device == "cpu":
+            stack.enter_context(mock.patch.object(in_place, "works", lambda *_: True))
+            stack.enter_context(mock.patch.object(torch.Tensor, "cpu", lambda t: count.of.update(["waits"]) or cpu(t)))
+        else:
+            torch.cuda.set_sync_debug_mode("warn")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        with count:
+            yield count.of
+        count.of["waits"] += sum("synchroniz" in str(warning.message) for warning in told)
+
+
+def of_a_step(device, reducer, micro_batches=1, **options):
+    """The counts in a sample, and in the step after it."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    narrow = {"n_embd": 96, "vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0} if device == "cpu" else {}
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **narrow)).to(device)
+    optimizer, found = torch.optim.AdamW(model.parameters()), []
+    os.environ["TRACKDIAG_REDUCER"] = reducer
+    with trackdiag.watch(
+        model, every=10, run=False, rules=False, dir=f"run{len(os.listdir())}", strict=True, **options
+    ):
+        for _ in range(11):
+            tokens = torch.randint(1000, (8, 64), device=device)
+            optimizer.zero_grad()
+            with counted(device) as counts:
+                for _ in range(micro_batches):
+                    model(tokens, labels=tokens).loss.backward()
+                optimizer.step()
+            found.append(counts)
+    return found[-2:]
+
+
+def report(device):
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    cases = {"the defaults": {}, "4 micro-batches": {"micro_batches": 4}, "measure=False": {"measure": False}}
+    print("\nadded to a sample of GPT-2's 148 tensors, and to the step after it")
+    for reducer in ("batched", "triton")[: 1 + in_place.is_installed()]:
+        for name, options in cases.items():
+            sample, other = of_a_step(device, reducer, **options)
+            counts = (f"{what} {sample[what]:6,}, {other[what]}" for what in ("operations", "launches", "waits"))
+            print(f"  {reducer:8} {name:16} {'   '.join(counts)}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    with scratch():
+        report(parser.parse_args().device)
