@@ -13,12 +13,13 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trackdiag
 from benchmarks.scratch import scratch
-from trackdiag.reduce import in_place
+from trackdiag.reduce import in_place, partials
 from trackdiag.torch_access import torch_private
 
 OURS = str(Path(trackdiag.__file__).parent)
@@ -49,7 +50,11 @@ def counted(device):
     class Kernel:
         def __getitem__(self, grid):
             count.of["launches"] += 1 + (device == "cpu")  # and the copy of its table, which a GPU shows itself
-            return (lambda _, rows, *more, **__: rows.numpy().fill(0)) if device == "cpu" else kernel()[grid]
+            return (
+                (lambda _, rows, *more, **__: np.copyto(rows.numpy(), partials.constant(1.0, 1)))
+                if device == "cpu"
+                else kernel()[grid]
+            )
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch_private, "_no_dispatch_modes", contextlib.nullcontext))

@@ -13,6 +13,10 @@ from tests.support.toy import mlp
 X = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
 
 
+def each_sample(history):
+    yield trackdiag.Finding("seen", "info", str(history.step), history.step, "A sample.")
+
+
 def run(folder, totals, every, spike=0):
     """Train to each of `totals` in turn, resuming in between."""
     torch.manual_seed(0)
@@ -22,9 +26,6 @@ def run(folder, totals, every, spike=0):
         trackdiag.probe(lambda: float(step), name="on_cadence"),
         trackdiag.probe(lambda: trackdiag.saliency(model, X), name="own", every=3),
     ]
-
-    def each_sample(history):
-        yield trackdiag.Finding("seen", "info", str(history.step), history.step, "A sample.")
 
     options = {"every": every, "probes": probes, "rules": [each_sample], "saliency": True, "measure": "noise_scale"}
     for total in totals:
@@ -67,10 +68,9 @@ def test_a_last_sample_that_the_loss_asked_for_is_kept():
 @pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
 def test_with_two_optimizers_the_finding_of_the_sample_before_the_last_is_kept():
     model, state = mlp(), None
-    model[0].bias.data[1:] = -100
     optimizers = [torch.optim.SGD(model[i].parameters(), lr=0.01) for i in (0, 2)]
     for total in (9, 20):
-        with trackdiag.watch(model, dir="run", every=8, total_steps=total, checks=False) as monitor:
+        with trackdiag.watch(model, dir="run", every=8, total_steps=total, rules=[each_sample]) as monitor:
             if state is not None:
                 monitor.load_state_dict(state)
             while monitor.step < total:
@@ -79,7 +79,7 @@ def test_with_two_optimizers_the_finding_of_the_sample_before_the_last_is_kept()
                 for optimizer in optimizers:
                     optimizer.step()
             state = monitor.state_dict()
-    assert ("dead_units", 8) in [(found.rule, found.step) for found in trackdiag.load("run").findings]
+    assert [found.step for found in trackdiag.load("run").findings if found.rule == "seen"] == [1, 2, 4, 8, 16, 20]
 
 
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (1e3, TypeError), (True, TypeError)])

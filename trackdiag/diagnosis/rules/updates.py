@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +34,12 @@ def _weight_ratios(report: Report) -> dict[str, float]:
 
 def _median_ratio(report: Report) -> float:
     ratios = list(_weight_ratios(report).values())
-    return float(np.median(ratios)) if ratios else np.nan
+    return _median(ratios) if ratios else np.nan
+
+
+def _median(values: list[float]) -> float:
+    """As numpy's, which is far slower on a short list."""
+    return np.nan if any(map(math.isnan, values)) else statistics.median(values)
 
 
 def first_step_ratio(history: RecentHistory) -> float:
@@ -259,7 +266,7 @@ class UpdateTooLarge(BuiltInRule):
             parts[""].append(name)
             parts[name.partition(".")[0]].append(name)
         for part, names in parts.items():
-            sizes = [float(np.median(own)) if (own := [r[n] for n in names if n in r]) else 0.0 for r in samples]
+            sizes = [_median(own) if (own := [r[n] for n in names if n in r]) else 0.0 for r in samples]
             # A part may start near zero by design, so only the whole model is judged on its first steps.
             sustained = min(sizes[-2:]) if history.step >= self.after else 0.0
             size = max(sizes) if not part and max(sizes) > early_ratio else sustained
