@@ -35,7 +35,7 @@ def run_command(line, capsys):
     elif words[0] == "trackdiag":
         assert isinstance(cli._parser().parse_args(words[1:]), argparse.Namespace)
     else:  # covered by .ci/run, the test of torchrun, and the tests of resume
-        assert words[0] in ("pytest", "torchrun", "ssh") or "_FOLDER" in line, line
+        assert words[0] in ("pytest", "torchrun", "ssh") or "benchmarks." in line or "_FOLDER" in line, line
 
 
 def marked(page):

@@ -15,7 +15,7 @@ import trackdiag
 from tests.conformance import definitions, loops, oracle
 from tests.conformance.models import linear
 from trackdiag.capture import reducing
-from trackdiag.capture.hooks import activations
+from trackdiag.capture.hooks import reading
 from trackdiag.capture.ranks import pooling as ranks
 
 
@@ -112,7 +112,7 @@ def main():
     for kind in ("ddp", "fsdp"):
         train(kind, f"{kind} measured-{rank}", strict=True, measure=definitions.EveryPool())
     train("by hand", f"by hand-{rank}")
-    with broken_on_rank_one(activations):
+    with broken_on_rank_one(reading):
         train("ddp", f"activations fail-{rank}")
     with broken_on_rank_one(reducing):
         train("fsdp", f"shards fail-{rank}")

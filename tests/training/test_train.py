@@ -26,7 +26,8 @@ def test_the_default_job_learns_and_says_where_to_look(default_run):
     for words in ("step 400/400", "val/accuracy 0.9", "blocks.0.attn", "Top inputs", str(folder / "checkpoints")):
         assert words in done.stdout
     (logged,) = offline_runs(folder)
-    offline, verdict, upload = done.stderr.splitlines()
+    # The tests' processes skip their last garbage collection, which Triton's bindings report as a leak.
+    offline, verdict, upload = done.stderr.partition("nanobind: leaked")[0].splitlines()
     assert offline == "trackdiag: no W&B login was found, so this run is offline"
     assert verdict.startswith("trackdiag: No rule found a fault. Checked: ")
     assert upload == f"trackdiag: to upload the W&B run: wandb sync {logged.file.parent}"
