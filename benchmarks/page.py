@@ -63,6 +63,7 @@ def clicks(page):
         return page.evaluate("window.took")
 
     def on(key, x, y):
+        page.evaluate("scrollTo(0, 0)")
         box = page.locator(f"#chart-{key} .area").bounding_box()
         return lambda: page.mouse.click(box["x"] + x * box["width"], box["y"] + y * box["height"])
 

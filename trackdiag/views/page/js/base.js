@@ -13,20 +13,37 @@ class Page {
   }
 
   addBar() {
-    const bar = (this.bar = Object.assign(add(this.main, "div", undefined, "bar"), { role: "group", ariaLabel: "What is chosen" }));
+    const bar = (this.bar = Object.assign(add(this.main, "div", undefined, "bar"), {
+      role: "group",
+      ariaLabel: "What is chosen",
+    }));
     const field = (text, name, label) => {
-      const input = Object.assign(add(add(bar, "label", text), "input"), { type: "number", min: 0, name, ariaLabel: label });
+      const input = Object.assign(add(add(bar, "label", text), "input"), {
+        type: "number",
+        min: 0,
+        name,
+        ariaLabel: label,
+      });
       input.onchange = () => {
-        const value = input.value === "" ? undefined : Math.min(Math.max(0, Math.round(input.value)), name === "step" ? this.lastStep : 1e14);
+        const value =
+          input.value === ""
+            ? undefined
+            : Math.min(Math.max(0, Math.round(input.value)), name === "step" ? this.lastStep : 1e14);
         // An end that is typed past the other one begins a new range.
-        const other = (name === "from" && value > choice.to && "to") || (name === "to" && value < choice.from && "from");
+        const other =
+          (name === "from" && value > choice.to && "to") || (name === "to" && value < choice.from && "from");
         choose({ [name]: value, ...(other && { [other]: undefined }) });
       };
       return input;
     };
-    this.fields = [field(this.overview.timeline ? "Optimizer step" : "Step", "step", "Step"), field("Zoom", "from", "From step"), field("to", "to", "To step")];
+    this.fields = [
+      field(this.overview.timeline ? "Optimizer step" : "Step", "step", "Step"),
+      field("Zoom", "from", "From step"),
+      field("to", "to", "To step"),
+    ];
     this.chips = region(bar, "chips", (element, chips) => {
-      for (const [text, names] of chips) button(element, text + " ×", () => choose(Object.fromEntries(names.map((name) => [name, undefined]))), "chip");
+      for (const [text, names] of chips)
+        button(element, text + " ×", () => choose(Object.fromEntries(names.map((name) => [name, undefined]))), "chip");
       if (!chips.length) add(element, "span", "Click a chart to choose, or drag across it to zoom.", "quiet");
     });
   }
@@ -39,7 +56,12 @@ class Page {
       if (changed(input.dataset, "shown", value)) input.value = value; // a refresh must not undo typing
     });
     const at = this.wordsOn({ step: choice.step }).map(([name, value]) => `${name} ${shown(value)}`);
-    const chips = [[at.join(", "), ["step"]], [isZoomed() && "zoomed", ["from", "to"]], [choice.layer, ["layer", "tensor"]], [choice.setting, ["setting"]]];
+    const chips = [
+      [at.join(", "), ["step"]],
+      [isZoomed() && "zoomed", ["from", "to"]],
+      [choice.layer, ["layer", "tensor"]],
+      [choice.setting, ["setting"]],
+    ];
     this.chips(chips.filter(([text]) => text));
   }
 
@@ -76,10 +98,16 @@ class Page {
     const first = rows.find((row) => row.state === "finite");
     rows = rows.flatMap((row) => (row.state !== "limit" ? row : first ? { ...first, ...row, step: first.step } : []));
     const fitted = { ...chart, rows, xName: this.xName, columnLabel: (step) => shown(Math.round(this.xOf(step))) };
-    if (family === LINES || family === NAMED) fitted.series = this.series ?? [...new Set(chart.rows.map((row) => row.series))];
+    if (family === LINES || family === NAMED)
+      fitted.series = this.series ?? [...new Set(chart.rows.map((row) => row.series))];
     if (!isInTime || family.x === "step") return fitted;
     const span = [choice.from ?? 0, choice.to ?? this.lastStep].map((step) => this.xOf(step));
-    return { ...fitted, span, texts: { ...chart.texts, x: this.xName }, rows: rows.map((row) => ({ ...row, x: this.xOf(row.step) })) };
+    return {
+      ...fitted,
+      span,
+      texts: { ...chart.texts, x: this.xName },
+      rows: rows.map((row) => ({ ...row, x: this.xOf(row.step) })),
+    };
   }
 
   // The charts in view come first, and the browser may paint between two.
@@ -96,13 +124,31 @@ class Page {
     }
   }
 
-  figureOf(key) { return this.charts.get(key); }
-  get lastStep() { return this.overview.last_step; }
-  get xName() { return "optimizer step"; }
-  xOf(step) { return step; }
-  wordsOn(row) { return row.step === undefined ? [] : [["step", row.step]]; }
-  legendOf(series) { return series; }
-  isDimmed() { return false; }
-  findingsOn() { return []; }
-  checkpointsOn() { return []; }
+  figureOf(key) {
+    return this.charts.get(key);
+  }
+  get lastStep() {
+    return this.overview.last_step;
+  }
+  get xName() {
+    return "optimizer step";
+  }
+  xOf(step) {
+    return step;
+  }
+  wordsOn(row) {
+    return row.step === undefined ? [] : [["step", row.step]];
+  }
+  legendOf(series) {
+    return series;
+  }
+  isDimmed() {
+    return false;
+  }
+  findingsOn() {
+    return [];
+  }
+  checkpointsOn() {
+    return [];
+  }
 }

@@ -3,16 +3,24 @@
 class ComparisonPage extends Page {
   constructor(main, overview) {
     super(main, overview);
-    this.paragraphs = region(main, "prose", (element, paragraphs) => paragraphs.forEach((text) => add(element, "p", text)));
+    this.paragraphs = region(main, "prose", (element, paragraphs) =>
+      paragraphs.forEach((text) => add(element, "p", text)),
+    );
     this.addBar();
     this.addCharts(main, overview.top);
     const isChosen = (row) => row._setting === choice.setting;
     add(main, "h2", "Settings, best first");
-    const single = (cell, row, column) => column === "show" && button(cell, isChosen(row) ? "all" : "only this", () => this.onLegend(row._setting), "link");
+    const single = (cell, row, column) =>
+      column === "show" && button(cell, isChosen(row) ? "all" : "only this", () => this.onLegend(row._setting), "link");
     this.settings = new Table(main, "the settings", { cell: single, isChosen });
     this.runsTitle = add(main, "h2");
     const cell = (element, row, column) => {
-      return column === "run" && Object.assign(add(element, "a", row.run), { href: linkTo({ run: row._run, setting: choice.setting, theme: choice.theme }) });
+      return (
+        column === "run" &&
+        Object.assign(add(element, "a", row.run), {
+          href: linkTo({ run: row._run, setting: choice.setting, theme: choice.theme }),
+        })
+      );
     };
     this.runs = new Table(main, "the runs", { cell });
     this.findings = new Table(this.section("Findings"), "the findings", { cell });
@@ -27,8 +35,14 @@ class ComparisonPage extends Page {
     const { overview } = this;
     const ofTheSetting = (rows) => rows.filter((row) => !choice.setting || row._setting === choice.setting);
     this.heading([overview.title, overview.headline, ""]);
-    const isLeftOut = overview.settings.some((row) => row._setting === choice.setting) && !overview.series.includes(choice.setting);
-    this.paragraphs([...overview.paragraphs, ...(isLeftOut ? [`The charts draw only the best ${overview.series.length} settings, and not the chosen one.`] : [])]);
+    const isLeftOut =
+      overview.settings.some((row) => row._setting === choice.setting) && !overview.series.includes(choice.setting);
+    this.paragraphs([
+      ...overview.paragraphs,
+      ...(isLeftOut
+        ? [`The charts draw only the best ${overview.series.length} settings, and not the chosen one.`]
+        : []),
+    ]);
     this.showBar();
     this.settings.show(overview.settings.map((row) => ({ show: "", ...row })));
     this.runsTitle.textContent = choice.setting ? "Runs of " + choice.setting : "Runs";
@@ -62,7 +76,15 @@ class ComparisonPage extends Page {
 
   wordsOn(row) {
     const run = this.overview.runs.filter((own) => own._setting === row.series)[row.line];
-    return [...(run ? [["run", run.run], ["seed", run.seed]] : []), ...super.wordsOn(row)];
+    return [
+      ...(run
+        ? [
+            ["run", run.run],
+            ["seed", run.seed],
+          ]
+        : []),
+      ...super.wordsOn(row),
+    ];
   }
 
   chosenBy(row) {

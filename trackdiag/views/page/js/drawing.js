@@ -3,19 +3,39 @@
 const compiledKinds = new Map();
 const MOST_DOTS = 300;
 const GREY = "#808a96"; // it shows on light and on dark
-const AXIS = { titleFontWeight: 400, titlePadding: 8, labelFontSize: 11, domainColor: GREY, tickColor: GREY, gridColor: GREY, gridOpacity: 0.2 };
+const AXIS = {
+  titleFontWeight: 400,
+  titlePadding: 8,
+  labelFontSize: 11,
+  domainColor: GREY,
+  tickColor: GREY,
+  gridColor: GREY,
+  gridOpacity: 0.2,
+};
 const EMBED = { actions: false, renderer: "svg", tooltip: false, hover: false, defaultStyle: false, logLevel: 1 };
 
 const filled = (spec, what, text) =>
   JSON.parse(JSON.stringify(spec), (key, value) => {
     if (key === "tooltip") return undefined; // the page has its own, which need no aim
-    return typeof value === "string" ? value.replace(new RegExp(`\\$\\{${what}:(\\w+)\\}`, "g"), (_, name) => text(name)) : value;
+    return typeof value === "string"
+      ? value.replace(new RegExp(`\\$\\{${what}:(\\w+)\\}`, "g"), (_, name) => text(name))
+      : value;
   });
 
 function compiled(kind) {
   const compile = async () => {
-    const { $schema, title, ...spec } = filled(await part("preset", { key: kind, isWhole: true }), "field", (name) => name);
-    const config = { ...spec.config, aria: false, legend: { layout: { bottom: { direction: "vertical" } } }, font: "system-ui, sans-serif", axis: AXIS };
+    const { $schema, title, ...spec } = filled(
+      await part("preset", { key: kind, isWhole: true }),
+      "field",
+      (name) => name,
+    );
+    const config = {
+      ...spec.config,
+      aria: false,
+      legend: { layout: { bottom: { direction: "vertical" } } },
+      font: "system-ui, sans-serif",
+      axis: AXIS,
+    };
     // The bundle reaches the compiler only through vegaEmbed, which is given an empty spec to draw in its place.
     let made;
     const patch = (vega) => ((made = vega), {});
@@ -23,7 +43,11 @@ function compiled(kind) {
     (await vegaEmbed(document.createElement("div"), whole, { ...EMBED, mode: "vega-lite", patch })).finalize();
     return made;
   };
-  if (!compiledKinds.has(kind)) compiledKinds.set(kind, compile().catch((error) => (compiledKinds.delete(kind), Promise.reject(error))));
+  if (!compiledKinds.has(kind))
+    compiledKinds.set(
+      kind,
+      compile().catch((error) => (compiledKinds.delete(kind), Promise.reject(error))),
+    );
   return compiledKinds.get(kind);
 }
 
@@ -41,23 +65,39 @@ function relabel(spec, scale, values, labels) {
 
 function fitLegends(spec, chart, width) {
   const isBare = !chart.rows.some((row) => (row.state ?? "finite") === "finite");
-  spec.legends = (spec.legends ?? []).filter((legend) => !isBare && !(chart.series && (legend.stroke || legend.strokeDash)));
+  spec.legends = (spec.legends ?? []).filter(
+    (legend) => !isBare && !(chart.series && (legend.stroke || legend.strokeDash)),
+  );
   for (const legend of spec.legends) {
-    Object.assign(legend, { orient: "bottom", direction: "horizontal", offset: 8, titleFontWeight: 400, titleLimit: width - 60 });
-    if (!legend.symbolType || legend.gradientLength) Object.assign(legend, { gradientLength: Math.min(220, width / 2), gradientThickness: 8, tickCount: 3 });
+    Object.assign(legend, {
+      orient: "bottom",
+      direction: "horizontal",
+      offset: 8,
+      titleFontWeight: 400,
+      titleLimit: width - 60,
+    });
+    if (!legend.symbolType || legend.gradientLength)
+      Object.assign(legend, { gradientLength: Math.min(220, width / 2), gradientThickness: 8, tickCount: 3 });
   }
   // The densities fade into the page's own colour, so that an empty bin never looks full in the dark.
-  for (const scale of spec.scales) if (scale.range?.scheme === "blues") scale.range = ["rgba(30,130,200,0.12)", "rgba(30,130,200,1)"];
+  for (const scale of spec.scales)
+    if (scale.range?.scheme === "blues") scale.range = ["rgba(30,130,200,0.12)", "rgba(30,130,200,1)"];
   for (const scale of chart.series ? [] : spec.scales) if (scale.range?.[0] === "#000000") scale.range[0] = GREY;
 }
 
 function fitLines(spec, chart) {
-  for (const scale of spec.scales) if (scale.domain?.field === "series" && scale.type === "ordinal") scale.domain = chart.series;
+  for (const scale of spec.scales)
+    if (scale.domain?.field === "series" && scale.type === "ordinal") scale.domain = chart.series;
   spec.signals = [...(spec.signals ?? []), { name: "singled", value: "" }];
   if (chart.rows.length > MOST_DOTS) spec.marks = spec.marks.filter((mark) => mark.type !== "symbol");
-  for (const mark of spec.marks.flatMap((own) => own.marks ?? own).filter((own) => ["line", "symbol"].includes(own.type))) {
+  for (const mark of spec.marks
+    .flatMap((own) => own.marks ?? own)
+    .filter((own) => ["line", "symbol"].includes(own.type))) {
     mark.encode.update.opacity = { signal: "!singled || datum.series === singled ? 1 : 0.08" };
-    if (mark.type === "line") mark.encode.update.strokeWidth = { signal: `datum.series === singled ? 2.5 : ${chart.rows.length > MOST_DOTS ? 1 : 1.5}` };
+    if (mark.type === "line")
+      mark.encode.update.strokeWidth = {
+        signal: `datum.series === singled ? 2.5 : ${chart.rows.length > MOST_DOTS ? 1 : 1.5}`,
+      };
   }
 }
 
@@ -81,14 +121,17 @@ async function draw(element, chart, family, width) {
     if (chart.kind === "intervals") spec.height *= 1.4;
   }
   if (family.x === "step") {
-    for (const axis of spec.axes) if (axis.scale === "x" && axis.title) axis.title = `${chart.xName} (a column for each sample)`;
+    for (const axis of spec.axes)
+      if (axis.scale === "x" && axis.title) axis.title = `${chart.xName} (a column for each sample)`;
     relabel(spec, "x", values("step"), values("step").map(chart.columnLabel));
   }
   // Vega can fit a chart to its box, but lays every mark out twice to do so. A margin of known width spares that.
-  for (const axis of spec.axes) if (axis.orient === "left" && axis.labels !== false) axis.minExtent = axis.maxExtent = margin;
+  for (const axis of spec.axes)
+    if (axis.orient === "left" && axis.labels !== false) axis.minExtent = axis.maxExtent = margin;
   spec.width = Math.min(width - margin - 40, chart.kind === "image" ? chart.size[0] : Infinity);
-  for (const axis of spec.axes) axis.titleLimit = axis.orient === "left" ? Math.max(160, spec.height + 40) : spec.width + 60;
-  if (family.named === "x") spec.autosize = { type: "fit-x", contains: "padding" }, (spec.width = width); // its labels slant
+  for (const axis of spec.axes)
+    axis.titleLimit = axis.orient === "left" ? Math.max(160, spec.height + 40) : spec.width + 60;
+  if (family.named === "x") ((spec.autosize = { type: "fit-x", contains: "padding" }), (spec.width = width)); // its labels slant
   // A browser paints thousands of SVG cells slowly, so those go on a canvas, under the text.
   const renderer = family.x === "step" || chart.kind === "image" ? "hybrid" : "svg";
   return (await vegaEmbed(element, spec, { ...EMBED, mode: "vega", renderer })).view;

@@ -47,7 +47,7 @@ function shown(value) {
 
 function definitions(parent, pairs) {
   const list = add(parent, "dl");
-  for (const [name, value] of pairs) if (shown(value)) add(list, "dt", name), add(list, "dd", shown(value));
+  for (const [name, value] of pairs) if (shown(value)) (add(list, "dt", name), add(list, "dd", shown(value)));
 }
 
 // A long name loses the parts that the most others share, and then its beginning: the end tells `lora_A` from `lora_B`.
@@ -57,8 +57,11 @@ function shortNames(names, most) {
   return names.map((name) => {
     const parts = name.split(".");
     const joined = () => parts.join(".").replace(/\.?…(\.…)*\.?/g, "…");
-    const droppable = parts.filter((part) => !/^\d+$/.test(part) && shared.get(part) > 1).sort((a, b) => shared.get(b) - shared.get(a));
-    for (const part of droppable.slice(0, parts.length - 1)) if (joined().length > most) parts[parts.indexOf(part)] = "…";
+    const droppable = parts
+      .filter((part) => !/^\d+$/.test(part) && shared.get(part) > 1)
+      .sort((a, b) => shared.get(b) - shared.get(a));
+    for (const part of droppable.slice(0, parts.length - 1))
+      if (joined().length > most) parts[parts.indexOf(part)] = "…";
     return joined().length <= most ? (name.length <= most ? name : joined()) : "…" + joined().slice(1 - most);
   });
 }
@@ -67,4 +70,8 @@ const isInside = (name, layer) => name === layer || name.startsWith(layer + ".")
 const isRelated = (name, layer) => isInside(name, layer) || isInside(layer, name);
 const closest = (items, distance) => items.reduce((a, b) => (distance(b) < distance(a) ? b : a), items[0]);
 const nearest = (steps, step) => closest(steps, (own) => Math.abs(own - step));
-const matches = (text, search) => search.toLowerCase().split(/\s+/).every((word) => text.toLowerCase().includes(word));
+const matches = (text, search) =>
+  search
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.toLowerCase().includes(word));

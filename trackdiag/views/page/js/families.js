@@ -2,25 +2,63 @@
 
 const valueOf = (row) => (row.state === "finite" || row.state === "percentile" ? row.value : row.state);
 const unit = (text) => text.replace(/ \(log scale\)$/, "");
-const spreadOf = (at) => [["mean", at.mean], ["std", at.std], ["min", at.min], ["max", at.max], ["NaN or inf values", at.bad || null]];
+const spreadOf = (at) => [
+  ["mean", at.mean],
+  ["std", at.std],
+  ["min", at.min],
+  ["max", at.max],
+  ["NaN or inf values", at.bad || null],
+];
 
 function binOf(row, what) {
   if (row.state === "percentile") return [[row.series, row.value]];
   if (row.count === undefined) return [];
   const [low, high] = row.bin.map(shown);
   const share = `${shown(row.count)} of ${shown(row.at.count)} (${shown((100 * row.count) / row.at.count)}%)`;
-  return [[what, low === high ? low : `${low} to ${high}`], ["count", share]];
+  return [
+    [what, low === high ? low : `${low} to ${high}`],
+    ["count", share],
+  ];
 }
 
-const HEATMAP = { x: "step", y: "row", named: "y", layer: "row", words: (row, texts) => [["", row.row], [unit(texts.value), valueOf(row)]] };
+const HEATMAP = {
+  x: "step",
+  y: "row",
+  named: "y",
+  layer: "row",
+  words: (row, texts) => [
+    ["", row.row],
+    [unit(texts.value), valueOf(row)],
+  ],
+};
 const LINES = {
   x: "x",
   y: "value",
   layer: "label",
-  words: (row, texts) => [["", row.label || (row.series === unit(texts.y) ? "" : row.series)], [unit(texts.y), valueOf(row)]],
+  words: (row, texts) => [
+    ["", row.label || (row.series === unit(texts.y) ? "" : row.series)],
+    [unit(texts.y), valueOf(row)],
+  ],
 };
-const NAMED = { x: "label", y: "value", named: "x", words: (row, texts) => [["", row.series], ["at", row.label], [unit(texts.y), valueOf(row)]] };
-const DOTS = { x: "value", y: "series", named: "y", words: (row, texts) => [["", row.series], [unit(texts.value), valueOf(row)]] };
+const NAMED = {
+  x: "label",
+  y: "value",
+  named: "x",
+  words: (row, texts) => [
+    ["", row.series],
+    ["at", row.label],
+    [unit(texts.y), valueOf(row)],
+  ],
+};
+const DOTS = {
+  x: "value",
+  y: "series",
+  named: "y",
+  words: (row, texts) => [
+    ["", row.series],
+    [unit(texts.value), valueOf(row)],
+  ],
+};
 const SCORES = { x: "score", y: "feature", named: "y" };
 const range = (row) => (row.low === row.high ? "" : `${shown(row.low)} to ${shown(row.high)}`);
 
@@ -36,8 +74,31 @@ const FAMILIES = {
   magnitudes: { x: "step", y: "value", words: (row) => [...binOf(row, "magnitudes"), ...spreadOf(row.at)] },
   histogram: { x: "value", words: (row) => [...binOf(row, "values"), ...spreadOf(row.at)] },
   band: { x: "x", y: "mean", words: (row) => spreadOf(row.at) },
-  bars: { ...SCORES, words: (row) => [["", row.feature], [row.kind === "model" ? "score" : row.kind, row.score], ["spread", range(row)]] },
-  intervals: { ...SCORES, words: (row) => [["", row.feature], ["difference", row.score], ["interval", range(row)], ["verdict", row.kind]] },
-  image: { x: "column", y: "row", words: (row) => [["row", row.row], ["column", row.column], ["score", row.score]] },
+  bars: {
+    ...SCORES,
+    words: (row) => [
+      ["", row.feature],
+      [row.kind === "model" ? "score" : row.kind, row.score],
+      ["spread", range(row)],
+    ],
+  },
+  intervals: {
+    ...SCORES,
+    words: (row) => [
+      ["", row.feature],
+      ["difference", row.score],
+      ["interval", range(row)],
+      ["verdict", row.kind],
+    ],
+  },
+  image: {
+    x: "column",
+    y: "row",
+    words: (row) => [
+      ["row", row.row],
+      ["column", row.column],
+      ["score", row.score],
+    ],
+  },
 };
 const familyOf = (kind) => FAMILIES[kind] ?? HEATMAP;

@@ -8,8 +8,12 @@ class Figure {
     this.title = add(this.element, "h3");
     this.controls = add(this.element, "div");
     this.drawing = add(this.element, "div", undefined, "drawing");
-    this.legend = region(this.element, "legend", (element, entries) => entries.forEach((entry) => this.addToLegend(element, entry)));
-    this.notes = region(this.element, "notes", (element, notes) => notes.forEach(([text, kind]) => text && add(element, "p", text, kind)));
+    this.legend = region(this.element, "legend", (element, entries) =>
+      entries.forEach((entry) => this.addToLegend(element, entry)),
+    );
+    this.notes = region(this.element, "notes", (element, notes) =>
+      notes.forEach(([text, kind]) => text && add(element, "p", text, kind)),
+    );
     page.figures.push(this);
   }
 
@@ -23,7 +27,9 @@ class Figure {
   }
 
   addToLegend(element, [name, colour, dash]) {
-    const entry = this.page.onLegend ? button(element, undefined, () => this.page.onLegend(name)) : add(element, "span");
+    const entry = this.page.onLegend
+      ? button(element, undefined, () => this.page.onLegend(name))
+      : add(element, "span");
     Object.assign(add(entry, "i").style, { borderTop: `3px ${dash} ${colour === "#000000" ? "var(--ink)" : colour}` });
     add(entry, "span", this.page.legendOf(name));
     entry.title = name;
@@ -54,7 +60,13 @@ class Figure {
     const findings = this.plot?.steps.length ? this.page.findingsOn(chart.key) : [];
     this.plot?.mark(findings, this.page.checkpointsOn(chart.key));
     const names = this.plot && chart.series?.length > 1 ? chart.series : [];
-    this.legend(names.map((name, i) => [name, embedded.colours[i % 6], ["solid", "dashed", "dotted", "double"][Math.floor(i / 6) % 4]]));
+    this.legend(
+      names.map((name, i) => [
+        name,
+        embedded.colours[i % 6],
+        ["solid", "dashed", "dotted", "double"][Math.floor(i / 6) % 4],
+      ]),
+    );
     for (const own of this.element.querySelectorAll(".legend button")) own.ariaPressed = own.title === choice.setting;
     this.notes([
       [chart.caution, "caution"],

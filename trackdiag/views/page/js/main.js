@@ -29,7 +29,8 @@ async function show() {
     }
     page.overview = overview;
     const target = changed(page, "target", choice.chart) && choice.chart;
-    const opensDetail = changed(page, "hasDetail", choice.open.includes(DETAIL) && Boolean(choice.layer)) && choice.layer && !isNew;
+    const opensDetail =
+      changed(page, "hasDetail", choice.open.includes(DETAIL) && Boolean(choice.layer)) && choice.layer && !isNew;
     await page.show();
     if (turn !== showing) return;
     if (target) page.figureOf(target)?.element.scrollIntoView({ block: "center" });
@@ -55,7 +56,12 @@ addEventListener("resize", () => {
 });
 
 show().then(async () => {
-  if (isLive) follow(show, () => !problem.hidden, (text) => (document.querySelector("header [role=status]").textContent = text));
+  if (isLive)
+    follow(
+      show,
+      () => !problem.hidden,
+      (text) => (document.querySelector("header [role=status]").textContent = text),
+    );
   // So that the first click on the map need not wait for these.
   for (const kind of page?.tensors ? Object.keys(page.overview.tensor_charts) : []) {
     await new Promise((resume) => setTimeout(resume));

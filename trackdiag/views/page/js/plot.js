@@ -12,7 +12,11 @@ class Plot {
     this.names = this.family.y === "row" && chart.kind !== "image" ? view.scale("y").domain() : [];
     const [x, y] = view.origin();
     const area = (this.area = add(element, "div", undefined, "area"));
-    Object.assign(area, { tabIndex: 0, role: "application", ariaLabel: `${chart.title}. The arrow keys choose a step and a row.` });
+    Object.assign(area, {
+      tabIndex: 0,
+      role: "application",
+      ariaLabel: `${chart.title}. The arrow keys choose a step and a row.`,
+    });
     this.place(area, x + view.padding().left, y + view.padding().top, view.width(), view.height());
     this.marks = add(area, "div");
     area.onpointermove = (event) => this.moved(event);
@@ -54,8 +58,13 @@ class Plot {
   rowAt(x, y) {
     const { family } = this;
     const [across, down] = family.x === "step" ? [1000, 1] : family.named === "y" ? [1, 1000] : [2, 1];
-    this.spots ??= this.rows.map((row) => [row, this.centre("x", row[family.x]), family.y ? this.centre("y", row[family.y]) : NaN]);
-    const distance = ([row, px, py]) => Math.hypot(across * (px - x || 0), down * (Number.isNaN(py) ? 12 : py - y)) + 1e4 * this.page.isDimmed(row);
+    this.spots ??= this.rows.map((row) => [
+      row,
+      this.centre("x", row[family.x]),
+      family.y ? this.centre("y", row[family.y]) : NaN,
+    ]);
+    const distance = ([row, px, py]) =>
+      Math.hypot(across * (px - x || 0), down * (Number.isNaN(py) ? 12 : py - y)) + 1e4 * this.page.isDimmed(row);
     return closest(this.spots, distance)[0];
   }
 
@@ -83,7 +92,12 @@ class Plot {
     this.area.onpointercancel();
     if (pressed === undefined || event.button) return;
     if (brush) {
-      const stepAt = (own) => this.steps[this.steps.map((step) => Math.abs(this.xOf(step) - own)).reduce((best, far, i, all) => (far < all[best] ? i : best), 0)];
+      const stepAt = (own) =>
+        this.steps[
+          this.steps
+            .map((step) => Math.abs(this.xOf(step) - own))
+            .reduce((best, far, i, all) => (far < all[best] ? i : best), 0)
+        ];
       const [from, to] = [Math.min(x, pressed), Math.max(x, pressed)].map(stepAt);
       if (from < to) choose({ from, to });
       return;
@@ -103,22 +117,31 @@ class Plot {
   }
 
   rowsOf(layer) {
-    return layer && this.chart.hasLayers ? this.names.filter((name) => this.layersIn(name).some((own) => isRelated(own, layer))) : [];
+    return layer && this.chart.hasLayers
+      ? this.names.filter((name) => this.layersIn(name).some((own) => isRelated(own, layer)))
+      : [];
   }
 
   keyed(event) {
     const [dx, dy] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
-    if (event.key === "Escape") return (tip.hidden = true), choose({ step: undefined, layer: undefined, tensor: undefined });
+    if (event.key === "Escape")
+      return ((tip.hidden = true), choose({ step: undefined, layer: undefined, tensor: undefined }));
     if (dx === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
     const next = (items, item, by) => items[Math.min(Math.max(items.indexOf(item) + by, 0), items.length - 1)];
     let row;
     if (this.steps.length) {
-      const step = choice.step === undefined ? this.steps.at(-1) : next(this.steps, nearest(this.steps, choice.step), dx);
+      const step =
+        choice.step === undefined ? this.steps.at(-1) : next(this.steps, nearest(this.steps, choice.step), dx);
       const named = this.rowsOf(choice.layer);
-      const name = next(this.names, named.length && !named.includes(this.keyedRow?.row) ? named[0] : this.keyedRow?.row, dy);
+      const name = next(
+        this.names,
+        named.length && !named.includes(this.keyedRow?.row) ? named[0] : this.keyedRow?.row,
+        dy,
+      );
       const column = this.rows.filter((own) => own.step === step && !this.page.isDimmed(own));
-      row = column.find((own) => own.row === name && name) ?? closest(column, (own) => -(own.count ?? 0)) ?? this.rows[0];
+      row =
+        column.find((own) => own.row === name && name) ?? closest(column, (own) => -(own.count ?? 0)) ?? this.rows[0];
     } else row = next(this.rows, this.keyedRow, dx + dy);
     this.keyedRow = row;
     const layer = dy || !this.steps.length ? this.layerOf(row) : undefined;
@@ -131,28 +154,39 @@ class Plot {
   mark(findings, checkpoints) {
     const [width, height] = [this.view.width(), this.view.height()];
     const mark = (className, ...box) => this.place(add(this.marks, "div", undefined, className), ...box);
-    const isDrawn = (step) => this.steps.length && inRange(step) && step <= Math.max(this.steps.at(-1), this.page.lastStep);
-    const band = (names) => [this.view.scale("y")(names[0]), this.view.scale("y")(names.at(-1)) - this.view.scale("y")(names[0]) + this.view.scale("y").bandwidth()];
+    const isDrawn = (step) =>
+      this.steps.length && inRange(step) && step <= Math.max(this.steps.at(-1), this.page.lastStep);
+    const band = (names) => [
+      this.view.scale("y")(names[0]),
+      this.view.scale("y")(names.at(-1)) - this.view.scale("y")(names[0]) + this.view.scale("y").bandwidth(),
+    ];
     const column = this.family.x === "step" ? this.view.scale("x").bandwidth() : 0;
     this.marks.replaceChildren();
     let labelled = -Infinity;
     for (const { step } of checkpoints.filter((own) => !column && isDrawn(own.step))) {
       const line = mark("checkpoint", this.xOf(step), 0, 0, height);
-      if (this.xOf(step) - labelled > 110 && (labelled = this.xOf(step)) > 90) add(line, "span", `checkpoint ${shown(step)}`);
+      if (this.xOf(step) - labelled > 110 && (labelled = this.xOf(step)) > 90)
+        add(line, "span", `checkpoint ${shown(step)}`);
     }
-    for (const { number, severity, onset, step, where } of findings.filter((own) => isDrawn(own.step) || isDrawn(own.onset))) {
+    for (const { number, severity, onset, step, where } of findings.filter(
+      (own) => isDrawn(own.step) || isDrawn(own.onset),
+    )) {
       const [left, right] = [onset, step].map((own) => Math.min(Math.max(this.exactlyAt(own), 0), width));
       mark(`onset ${severity}`, left, -7, right - left, height + 7);
       add(mark(`found ${severity}`, right, -7, 0, height + 7), "span", number, `badge ${severity}`);
       const names = this.rowsOf(where);
       if (names.length) mark(`at-fault ${severity}`, width, band(names)[0], 5, band(names)[1]);
     }
-    if (choice.step !== undefined && isDrawn(choice.step)) mark(column ? "chosen step" : "chosen step line", this.xOf(choice.step) - column / 2, 0, column, height);
+    if (choice.step !== undefined && isDrawn(choice.step))
+      mark(column ? "chosen step" : "chosen step line", this.xOf(choice.step) - column / 2, 0, column, height);
     const names = this.rowsOf(choice.layer);
     if (names.length) mark("chosen layer", 0, band(names)[0], width, band(names)[1]);
-    const isChosen = (row) => choice.layer && !this.names.length && this.layerOf(row) && isRelated(this.layerOf(row), choice.layer);
+    const isChosen = (row) =>
+      choice.layer && !this.names.length && this.layerOf(row) && isRelated(this.layerOf(row), choice.layer);
     const places = this.rows.filter(isChosen).map((row) => this.centre("x", row.x));
-    if (places.length) mark("chosen layer", Math.min(...places) - 4, 0, Math.max(...places) - Math.min(...places) + 8, height);
-    if (this.chart.series) this.view.signal("singled", this.chart.series.includes(choice.setting) ? choice.setting : "").run();
+    if (places.length)
+      mark("chosen layer", Math.min(...places) - 4, 0, Math.max(...places) - Math.min(...places) + 8, height);
+    if (this.chart.series)
+      this.view.signal("singled", this.chart.series.includes(choice.setting) ? choice.setting : "").run();
   }
 }

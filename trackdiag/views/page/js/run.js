@@ -5,19 +5,35 @@ const DETAIL = "Layers and tensors";
 class RunPage extends Page {
   constructor(main, overview) {
     super(main, overview);
-    this.findings = region(main, "findings", (element, findings) => findings.forEach((own, i) => this.addFinding(element, own, i + 1)));
+    this.findings = region(main, "findings", (element, findings) =>
+      findings.forEach((own, i) => this.addFinding(element, own, i + 1)),
+    );
     this.addBar();
-    const axes = [["transitions", "Transitions"], ["steps", "Optimizer steps"]];
+    const axes = [
+      ["transitions", "Transitions"],
+      ["steps", "Optimizer steps"],
+    ];
     if (overview.timeline) this.showAxis = choices(this.bar, "X axis", axes, (axis) => choose({ axis }));
     const top = add(main, "div", undefined, "charts");
     if (overview.loss) this.addCharts(main, [overview.loss]);
     if (overview.maps.length) {
       const map = new Figure(top, "map", this, () => this.chart(this.map));
-      this.showMap = choices(map.controls, "Map of", overview.maps.map((own) => [own.name, own.words]), (map) => choose({ map, tensor: undefined }));
+      this.showMap = choices(
+        map.controls,
+        "Map of",
+        overview.maps.map((own) => [own.name, own.words]),
+        (map) => choose({ map, tensor: undefined }),
+      );
     }
     this.rest = region(main, "rest", (element, { folder, page }) => {
       if (!folder) return;
-      const note = add(element, "p", page ? "This comparison holds only the run's first screen. " : `For the detail, run: trackdiag report ${folder}`);
+      const note = add(
+        element,
+        "p",
+        page
+          ? "This comparison holds only the run's first screen. "
+          : `For the detail, run: trackdiag report ${folder}`,
+      );
       if (page) add(note, "a", "Open the run's own page.").href = page;
     });
     if (overview.tensors.length) this.addDetail();
@@ -26,7 +42,13 @@ class RunPage extends Page {
   // A page is built again only if one of these changes.
   static shapeOf(overview) {
     const titles = overview.sections.map((section) => section.title);
-    return [overview.loss?.key, overview.maps.map((map) => map.key), !overview.timeline, !overview.tensors.length, titles];
+    return [
+      overview.loss?.key,
+      overview.maps.map((map) => map.key),
+      !overview.timeline,
+      !overview.tensors.length,
+      titles,
+    ];
   }
 
   addDetail() {
@@ -34,7 +56,8 @@ class RunPage extends Page {
     this.tensors = new TensorView(section, this);
     this.caption = add(section, "h3");
     this.layers = new Table(section, "the layers", {
-      cell: (cell, row, column) => column === "layer" && button(cell, row.layer, () => choose({ layer: row.layer, tensor: undefined }), "link"),
+      cell: (cell, row, column) =>
+        column === "layer" && button(cell, row.layer, () => choose({ layer: row.layer, tensor: undefined }), "link"),
       isChosen: (row) => Boolean(choice.layer) && isRelated(row.layer, choice.layer),
     });
   }
@@ -47,17 +70,37 @@ class RunPage extends Page {
     add(title, "span", whenFound(finding), "when");
     add(box, "p", (finding.source ? finding.source + ": " : "") + finding.message);
     if (finding.advice) add(box, "p", "Try: " + finding.advice);
-    if (finding.overrides.length) add(box, "p", "Overrides: " + finding.overrides.map((own) => own.join(" ")).join(", or "));
+    if (finding.overrides.length)
+      add(box, "p", "Overrides: " + finding.overrides.map((own) => own.join(" ")).join(", or "));
     const evidence = add(box, "p", undefined, "evidence");
     for (const key of finding.charts) {
-      button(evidence, "See the chart of " + key, () => {
-        const titles = this.overview.sections.filter((section) => section.charts.some((chart) => chart.key === key)).map((section) => section.title);
-        const where = { step: finding.onset, layer: finding.where || undefined, tensor: undefined, from: undefined, to: undefined };
-        choose({ ...where, chart: key, open: opened(...(this.charts.has(key) ? titles : [DETAIL])) });
-        this.figureOf(key).element.scrollIntoView({ block: "center" });
-      }, "link");
+      button(
+        evidence,
+        "See the chart of " + key,
+        () => {
+          const titles = this.overview.sections
+            .filter((section) => section.charts.some((chart) => chart.key === key))
+            .map((section) => section.title);
+          const where = {
+            step: finding.onset,
+            layer: finding.where || undefined,
+            tensor: undefined,
+            from: undefined,
+            to: undefined,
+          };
+          choose({ ...where, chart: key, open: opened(...(this.charts.has(key) ? titles : [DETAIL])) });
+          this.figureOf(key).element.scrollIntoView({ block: "center" });
+        },
+        "link",
+      );
     }
-    add(evidence, "span", Object.entries(finding.evidence).map(([name, value]) => `${name} ${shown(value)}`).join(" · "));
+    add(
+      evidence,
+      "span",
+      Object.entries(finding.evidence)
+        .map(([name, value]) => `${name} ${shown(value)}`)
+        .join(" · "),
+    );
     if (finding.missing.length) add(box, "p", `This run has no chart of ${finding.missing.join(" or ")}.`, "evidence");
   }
 
@@ -80,7 +123,9 @@ class RunPage extends Page {
     const { step } = this;
     const layers = await part("layers", { step, isWhole: true });
     if (step !== this.step) return;
-    this.caption.textContent = `Layer table at step ${shown(layers.step)}` + (layers.lags ? ", with the latest sample of a network that steps less often" : "");
+    this.caption.textContent =
+      `Layer table at step ${shown(layers.step)}` +
+      (layers.lags ? ", with the latest sample of a network that steps less often" : "");
     this.layers.show(layers.rows.map((row) => Object.fromEntries(layers.columns.map((column, i) => [column, row[i]]))));
   }
 
@@ -89,10 +134,14 @@ class RunPage extends Page {
     const summary = this.section("Summary");
     this.facts ??= region(summary, "facts", definitions);
     this.facts(facts);
-    this.tables ??= [[summary, "the last values"], [this.section("Checkpoints"), "the checkpoints"], [this.section("Config"), "the config"]].map(
-      ([section, name]) => new Table(section, name),
+    this.tables ??= [
+      [summary, "the last values"],
+      [this.section("Checkpoints"), "the checkpoints"],
+      [this.section("Config"), "the config"],
+    ].map(([section, name]) => new Table(section, name));
+    [values, checkpoints, config].forEach(
+      (rows, i) => (this.tables[i].show(rows), (this.tables[i].element.hidden = !rows.length)),
     );
-    [values, checkpoints, config].forEach((rows, i) => (this.tables[i].show(rows), (this.tables[i].element.hidden = !rows.length)));
     this.section("Checkpoints", checkpoints.length > 0);
     this.section("Config", config.length > 0);
   }
@@ -123,7 +172,9 @@ class RunPage extends Page {
     const { steps, transitions } = this.overview.timeline;
     const i = (steps.findIndex((own) => own >= step) + steps.length) % steps.length; // past the end, the last
     if (!i || step >= steps[i]) return transitions[i];
-    return transitions[i - 1] + ((transitions[i] - transitions[i - 1]) * (step - steps[i - 1])) / (steps[i] - steps[i - 1]);
+    return (
+      transitions[i - 1] + ((transitions[i] - transitions[i - 1]) * (step - steps[i - 1])) / (steps[i] - steps[i - 1])
+    );
   }
 
   xOf(step) {
@@ -132,11 +183,15 @@ class RunPage extends Page {
 
   wordsOn(row) {
     const words = super.wordsOn(row);
-    return words.length && this.overview.timeline ? [...words, ["transitions", Math.round(this.transitionsAt(row.step))]] : words;
+    return words.length && this.overview.timeline
+      ? [...words, ["transitions", Math.round(this.transitionsAt(row.step))]]
+      : words;
   }
 
   chosenBy(row, layer) {
-    return layer ? { layer, tensor: undefined, ...(row.step && this.isAMap(row) && this.tensors && { open: opened(DETAIL) }) } : {};
+    return layer
+      ? { layer, tensor: undefined, ...(row.step && this.isAMap(row) && this.tensors && { open: opened(DETAIL) }) }
+      : {};
   }
 
   isAMap(row) {
@@ -150,6 +205,8 @@ class RunPage extends Page {
   }
 
   checkpointsOn(key) {
-    return this.overview.values.some((own) => own.key === key) ? this.overview.checkpoints.filter((own) => own.state === "kept") : [];
+    return this.overview.values.some((own) => own.key === key)
+      ? this.overview.checkpoints.filter((own) => own.state === "kept")
+      : [];
   }
 }

@@ -41,7 +41,7 @@ function part(name, { key = "", step, isWhole } = {}) {
 
 // Calls `refresh` when the records have changed. A slow refresh is followed by a longer rest, to spare the training.
 async function follow(refresh, hasFailed, report) {
-  for (let seen = embedded.version; ; ) {
+  for (let seen = embedded.version; ;) {
     const began = performance.now();
     try {
       const { version, idle } = document.hidden ? { version: seen } : await asked("api/version");
@@ -50,7 +50,12 @@ async function follow(refresh, hasFailed, report) {
         await refresh();
         seen = version;
       }
-      const ago = idle < 90 ? `${Math.round(idle)} s` : idle < 5400 ? `${Math.round(idle / 60)} min` : `${shown(Math.round(idle / 3600))} h`;
+      const ago =
+        idle < 90
+          ? `${Math.round(idle)} s`
+          : idle < 5400
+            ? `${Math.round(idle / 60)} min`
+            : `${shown(Math.round(idle / 3600))} h`;
       report(idle > 10 ? `Live, last written ${ago} ago` : "Live");
     } catch (error) {
       report(error instanceof TypeError ? "Not live: the server does not answer" : `Not live: ${error.message}`);

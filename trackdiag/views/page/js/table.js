@@ -7,14 +7,21 @@ class Table {
   constructor(parent, name, { cell = () => null, isChosen = () => false } = {}) {
     Object.assign(this, { cell, isChosen, start: 0, rows: [] });
     this.element = Object.assign(add(parent, "div", undefined, "table"), { role: "group", ariaLabel: name });
-    this.search = Object.assign(add(this.element, "input"), { type: "search", placeholder: "Search", ariaLabel: "Search " + name });
+    this.search = Object.assign(add(this.element, "input"), {
+      type: "search",
+      placeholder: "Search",
+      ariaLabel: "Search " + name,
+    });
     this.search.oninput = () => ((this.start = 0), this.fill());
     this.scroll = Object.assign(add(this.element, "div", undefined, "scroll"), { tabIndex: 0 });
     const table = add(this.scroll, "table");
     [this.head, this.body] = [add(add(table, "thead"), "tr"), add(table, "tbody")];
     const foot = add(this.element, "p", undefined, "quiet");
     this.count = Object.assign(add(foot, "span"), { role: "status" });
-    this.turners = [["Previous", -1], ["Next", 1]].map(([text, by]) => button(foot, text, () => ((this.start += by * PAGE_ROWS), this.fill())));
+    this.turners = [
+      ["Previous", -1],
+      ["Next", 1],
+    ].map(([text, by]) => button(foot, text, () => ((this.start += by * PAGE_ROWS), this.fill())));
   }
 
   show(rows) {
@@ -45,7 +52,13 @@ class Table {
 
   found() {
     const search = this.search.value.trim();
-    const text = (row) => this.columns.map((column) => `${shown(row[column])} ${typeof row[column] === "number" && Number.isInteger(row[column]) ? row[column] : ""}`).join("\n");
+    const text = (row) =>
+      this.columns
+        .map(
+          (column) =>
+            `${shown(row[column])} ${typeof row[column] === "number" && Number.isInteger(row[column]) ? row[column] : ""}`,
+        )
+        .join("\n");
     const rows = this.rows.filter((row) => !search || matches(text(row), search));
     if (!this.order) return rows;
     const [column, sign, isNumeric] = this.order;
@@ -63,7 +76,12 @@ class Table {
     for (const row of rows.slice(this.start, this.start + PAGE_ROWS)) {
       const line = add(this.body, "tr", undefined, this.isChosen(row) ? "chosen-row" : "");
       this.columns.forEach((column, i) => {
-        const cell = add(line, "td", undefined, (this.numeric[i] ? "number" : "") + (row[column]?.nonfinite ? " nonfinite" : ""));
+        const cell = add(
+          line,
+          "td",
+          undefined,
+          (this.numeric[i] ? "number" : "") + (row[column]?.nonfinite ? " nonfinite" : ""),
+        );
         if (!this.cell(cell, row, column)) cell.textContent = shown(row[column]);
       });
     }
@@ -72,7 +90,9 @@ class Table {
     const isPaged = rows.length > PAGE_ROWS;
     const none = this.rows.length && !rows.length ? `Nothing matches "${this.search.value.trim()}".` : "";
     this.count.textContent = isPaged ? `Rows ${shown(this.start + 1)} to ${shown(end)} of ${shown(rows.length)}` : none;
-    this.turners.forEach((own, i) => Object.assign(own, { hidden: !isPaged, disabled: i ? end === rows.length : !this.start }));
+    this.turners.forEach((own, i) =>
+      Object.assign(own, { hidden: !isPaged, disabled: i ? end === rows.length : !this.start }),
+    );
     if (first >= 0 && focused < 0) this.scroll.scrollTop = this.body.children[first - this.start].offsetTop - 60;
   }
 }
