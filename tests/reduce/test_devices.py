@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import trackdiag
+from benchmarks.zoo.runs import Apply
 from tests.support.toy import mlp, record, train
 from trackdiag import reduce
 from trackdiag.capture import weights
@@ -17,15 +18,6 @@ from trackdiag.capture.hooks import reading
 from trackdiag.torch_access import isolation
 
 quiet = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class OnMps(torch.Tensor):

@@ -64,11 +64,9 @@ class Logged:
         return all(not isinstance(value, Tensor) or value.is_cpu for value in self._values.values())
 
     def read(self) -> dict[str, float]:
-        """Call it first on the training thread. After that it touches no device, and any thread may."""
         for event in self._events:
             event.synchronize()
-        self._events, self._values = [], {key: float(value) for key, value in self._values.items()}
-        return dict(self._values)
+        return {key: float(value) for key, value in self._values.items()}
 
 
 class Unread:
@@ -77,7 +75,7 @@ class Unread:
     Only the training thread reads them. On another, a read can abort the process on MPS, or break a graph's capture.
     """
 
-    def __init__(self, on_read: Callable[[int, Logged], None]) -> None:
+    def __init__(self, on_read: Callable[[int, frozenset[str], dict[str, float]], None]) -> None:
         self._on_read = on_read
         self._waiting: deque[tuple[int, Logged]] = deque()
 
@@ -94,8 +92,7 @@ class Unread:
 
     def _read_one(self) -> None:
         step, logged = self._waiting.popleft()
-        logged.read()
-        self._on_read(step, logged)
+        self._on_read(step, logged.keys, logged.read())
 
 
 def _flat(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -111,6 +111,10 @@ class OptimizerSample:
         """Whether some parameters may be another optimizer's to step."""
         return bool(self.shared_modules) or any(key.startswith("outside_optimizer/") for key in self.scalars)
 
+    def estimate(self, subject: str, how: str) -> None:
+        """Note how a signal or a measurement is estimated, ahead of any other way in which it is."""
+        self.estimated[subject] = "; ".join(filter(None, (how, self.estimated.get(subject))))
+
     def withhold(self, subject: str, reason: Reason) -> None:
         """Drop all values of a signal or a measurement, and note why."""
         self.partials.pop(subject, None)

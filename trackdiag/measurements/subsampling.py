@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.reduce.thinning import stride_for
 
 WHOLE_UP_TO, SUBSAMPLE = 1 << 16, 1 << 14  # values
 SPACED = "from evenly spaced values of each large matrix"
@@ -29,9 +29,7 @@ def spaced(values: Tensor, most: int) -> Tensor:
     >>> spaced(torch.arange(12), 4).tolist()
     [0, 5, 10]
     """
-    stride = -(-len(values) // most)
-    while math.gcd(stride, len(values)) > 1:  # or it would visit only some of a matrix's columns
-        stride += 1
+    stride = stride_for(values, -(-len(values) // most))
     return values[::stride] if stride > 1 else values
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trackdiag.capture.logged import Logged
 from trackdiag.capture.ranks.pooling import Ranks
 from trackdiag.capture.sample import Sample
 from trackdiag.core.clock import When
@@ -102,12 +101,12 @@ class Delivery:
                 self.latest = report
             self.report(report)
 
-    def logged(self, step: int, logged: Logged) -> None:
+    def logged(self, step: int, values: Mapping[str, float]) -> None:
         with self._guard("reading a logged value"):
-            for key in sorted(logged.keys.intersection(self.latest.scalars if self.latest else ()))[:1]:
+            for key in sorted(values.keys() & (self.latest.scalars.keys() if self.latest else ()))[:1]:
                 message = f"you logged {key}, which trackdiag also measures, so yours hides it. Use another key"
                 self._notices.once("logged key", message)
-            self.report(Report(step, logged.read(), sampled=False))
+            self.report(Report(step, values, sampled=False))
 
     def report(self, report: Report) -> None:
         if self._ranks.rank == 0:

@@ -336,14 +336,14 @@ class Monitor:
         skips = sampler.loss_scale.skipped_in_a_row()
         if skips >= _SKIPS_WORTH_NOTING:
             self._queue.put_light(
-                functools.partial(self._delivery.logged, sampler.step, Logged({SKIPS_IN_A_ROW: skips}))
+                functools.partial(self._delivery.logged, sampler.step, {SKIPS_IN_A_ROW: float(skips)})
             )
         return skips
 
-    def _read(self, step: int, logged: Logged) -> None:
-        self._queue.put_light(functools.partial(self._delivery.logged, step, logged))
-        if self._has_rules and (key := _loss_key(logged.keys)) is not None:
-            self._losses.append((step, logged.read()[key]))
+    def _read(self, step: int, keys: frozenset[str], values: dict[str, float]) -> None:
+        self._queue.put_light(functools.partial(self._delivery.logged, step, values))
+        if self._has_rules and (key := _loss_key(keys)) is not None:
+            self._losses.append((step, values[key]))
 
     def _watch_the_loss(self, sampler: Sampler) -> None:
         """A loss that jumps or is not finite brings the next sample forward."""

@@ -214,6 +214,8 @@ class SweepSource:
         self._samples: dict[int, list[tuple[str, str, RunSource, Report]]] = {}
 
     def within(self, window: Window) -> Self:
+        if window == self.window:
+            return self
         narrowed = copy.copy(self)
         narrowed.window = window
         return narrowed

@@ -376,7 +376,7 @@ class Activations:
         report_padding(calls, self._subjects, unused, into)
         read = {"act": (call.output for call in calls), "act_grad": (own.partial for own in gradients.values())}
         for signal in (signal for signal, own in read.items() if any(isinstance(rows, Thinned) for rows in own)):
-            into.estimated[signal] = "; ".join(filter(None, (ESTIMATED, into.estimated.get(signal))))
+            into.estimate(signal, ESTIMATED)
 
     def _whole_gradient(self, call: Call, live: set[int]) -> MeasuredGradient:
         gradients: list[Any] = [gradient for number, gradient in call.gradients if number in live]

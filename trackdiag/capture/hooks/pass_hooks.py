@@ -204,7 +204,7 @@ class PassHooks:
         if recorder.saw_a_call:
             recorder.read(owns, sample)
             for subject in self._subjects:
-                sample.estimated[subject] = "; ".join(filter(None, (_REPLAYED, sample.estimated.get(subject))))
+                sample.estimate(subject, _REPLAYED)
         return recorder.saw_a_call
 
     def _hidden_code(self, seen: set[str], passes: list[BackwardPass]) -> bool:

@@ -135,4 +135,4 @@ class ReplayRecorder:
         into.results += results_of(self._forwards, calls)
         report_padding(calls, self._subjects, False, into)
         for signal in self._thinned:
-            into.estimated[signal] = "; ".join(filter(None, (ESTIMATED, into.estimated.get(signal))))
+            into.estimate(signal, ESTIMATED)

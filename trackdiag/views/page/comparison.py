@@ -32,17 +32,15 @@ class ComparisonParts:
     def panels(self) -> dict[str, panels.Panel]:
         return {label(panel.key): panel for panel in panels.sweep_panels(self._source)}
 
-    def chart(self, key: str, window: Window = WHOLE_RUN, step: int | None = None) -> dict[str, Any] | None:
-        panel = self.panels[key]
-        is_there = chart_of(panel, self._source)
-        return chart_of(panel, self._source.within(window)) if is_there and window.is_narrowed else is_there
+    def chart(self, key: str, window: Window = WHOLE_RUN) -> dict[str, Any] | None:
+        return chart_of(self.panels[key], self._source.within(window))
 
     def overview(self) -> dict[str, Any]:
         """A column whose name starts with an underscore is not shown."""
         comparison = self._comparison
         *paragraphs, verdict = comparison.summary()
         ranked = [(label(setting.label), run) for setting in comparison.settings for run in setting.runs]
-        links = [{"_setting": setting, "_run": self._names[run], "run": self._names[run]} for setting, run in ranked]
+        links = [{"_setting": setting, "run": self._names[run]} for setting, run in ranked]
         runs = [
             link | {column: value for column, value in row.items() if column != "folder"}
             for link, row in zip(links, comparison.run_rows(), strict=True)

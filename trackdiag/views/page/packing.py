@@ -72,10 +72,11 @@ def run_page(run: Run) -> str:
 
 def comparison_page(runs: Sequence[Run], folder: Path) -> str:
     """It holds each run's first screen too, so its links work wherever the file is sent. It will lie in `folder`."""
-    file, parts = _File(), ComparisonParts(by_name(runs))
+    named = by_name(runs)
+    file, parts = _File(), ComparisonParts(named)
     for key in parts.panels:
         file.add_chart(parts.chart(key))
-    for name, run in by_name(runs).items():
+    for name, run in named.items():
         overview = empty_overview(run)
         if run.record is not None and has_values(run):
             own = RunParts(run, RunSource(run.record, run.name))

@@ -26,18 +26,16 @@ _FADED, _TINY = 1e-6, 1e-12  # of the run's first top score, and outright
 def bars(name: str, run: RunSource) -> Plot:
     """The top features' last scores, beside those of the shuffled baseline."""
     step, scores = run.last_attribution(name)
-    caution = _caution(name, run)
+    caution = _caution(name, run, scores)
     return dataclasses.replace(
         bars_of(scores, f" at step {step}" + ", near zero" * bool(caution and not scores.no_signal)), caution=caution
     )
 
 
-def _caution(name: str, run: RunSource) -> str:
+def _caution(name: str, run: RunSource, scores: FeatureScores) -> str:
     """A ranking looks the same however small its scores are."""
     start = run.attribution_steps[name][0]
-    first, last = (
-        scores.values.max() for scores in (run.record.attributions(start)[name], run.last_attribution(name)[1])
-    )
+    first, last = run.record.attributions(start)[name].values.max(), scores.values.max()
     if not last > 0:
         return "No feature has a score above zero, so there is no ranking."
     if not last < max(_TINY, _FADED * first):
@@ -76,7 +74,9 @@ def image(name: str, run: RunSource) -> Plot:
         for (r, c), v in np.ndenumerate(pixels)
     ]
     height = int(np.clip(260 * pixels.shape[0] / pixels.shape[1], 60, 400))
-    return Plot(rows, {"title": f" at step {step}: {scores.measure}"}, (260, height), caution=_caution(name, run))
+    return Plot(
+        rows, {"title": f" at step {step}: {scores.measure}"}, (260, height), caution=_caution(name, run, scores)
+    )
 
 
 def by_step(name: str, run: RunSource) -> Plot:
@@ -96,5 +96,7 @@ def by_step(name: str, run: RunSource) -> Plot:
     for row in (row for row in plot.rows if row["state"] == FINITE):
         row["shade"] = round(row["value"] / (float(scores[row["step"]].max()) or 1), 4)
     shown = len(scores), sum(map(run.window.holds, run.attribution_steps[name]))
-    plot = dataclasses.replace(plot, notes={"title": f": {last.measure}"}, shown=shown, caution=_caution(name, run))
+    plot = dataclasses.replace(
+        plot, notes={"title": f": {last.measure}"}, shown=shown, caution=_caution(name, run, last)
+    )
     return against_transitions(plot, run)

@@ -18,7 +18,7 @@ class ComparisonPage extends Page {
       return (
         column === "run" &&
         Object.assign(add(element, "a", row.run), {
-          href: linkTo({ run: row._run, setting: choice.setting, theme: choice.theme }),
+          href: linkTo({ run: row.run, setting: choice.setting, theme: choice.theme }),
         })
       );
     };
