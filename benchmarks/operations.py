@@ -49,12 +49,14 @@ def counted(device):
 
     class Kernel:
         def __getitem__(self, grid):
-            count.of["launches"] += 1 + (device == "cpu")  # and the copy of its table, which a GPU shows itself
-            return (
-                (lambda _, rows, *more, **__: np.copyto(rows.numpy(), partials.constant(1.0, 1)))
-                if device == "cpu"
-                else kernel()[grid]
-            )
+            def launch(table, rows, start, total, *more, **options):
+                count.of["launches"] += 1
+                if device != "cpu":
+                    return kernel()[grid](table, rows, start, total, *more, **options)
+                count.of["launches"] += not total  # the copy of the table, which a GPU shows itself
+                np.copyto(rows.numpy(), partials.constant(1.0, 1))
+
+            return launch
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch_private, "_no_dispatch_modes", contextlib.nullcontext))

@@ -56,6 +56,8 @@ def test_many_tensors_of_any_strides_and_types_take_one_launch_for_each_type(mon
     odd = [[7.0] * 5, [0.0] * 3, [math.nan, math.inf], [-3e38, 3e38], [-1e-45, 0, 3e38], [1e-45, 3e-45]]
     dense += [torch.tensor(values, device=DEVICE) for values in odd]
     assert_as_on_the_cpu(*dense, big[:, ::2], big[0, 0].expand(50, 29))
+    for alone in (big, big.half()):
+        assert_as_on_the_cpu(alone)
     assert len({row.block for rows in reduce.reduce(dense, True) for row in rows}) == len(DTYPES)
 
 
@@ -92,7 +94,8 @@ from trackdiag.reduce.triton_kernel import reduce_runs
 for target, binary in ((("cuda", 86, 32), "cubin"), (("cuda", 90, 32), "cubin"), (("hip", "gfx942", 64), "hsaco")):
     for kind, histograms in ((0, True), (1, True), (2, False)):
         fixed = {"HISTOGRAMS": histograms, "KIND": kind, "BLOCK": BLOCK}
-        types = {"runs": "*i64", "rows": "*fp64"} | dict.fromkeys(fixed, "constexpr")
+        types = {"runs": "*i64", "rows": "*fp64", "start": "i64", "total": "i64", "length": "i64"}
+        types |= dict.fromkeys(fixed, "constexpr")
         source = triton.compiler.ASTSource(reduce_runs, types, fixed)
         print(len(triton.compile(source, GPUTarget(*target), {"num_warps": WARPS}).asm[binary]) > 0)
 """

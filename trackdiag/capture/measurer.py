@@ -13,10 +13,11 @@ from trackdiag.core.notices import UNSPOKEN, Notices, Reason
 from trackdiag.measurements.arguments import ModuleCall, WholeStep
 from trackdiag.measurements.catalog import BUILT_IN, HOOKS, MODULE_HOOKS, ChosenMeasurement
 from trackdiag.measurements.guards import run_hook
-from trackdiag.measurements.values import Outcome, Result, check_weights, outcome_of, pools_of
+from trackdiag.measurements.values import WEIGHT_HOOKS, Outcome, Result, check_weights, outcome_of, pools_of
 
 # A measurement may rightly wait for a later step or a slower optimizer, so it has this many samples before a warning.
 _SAMPLES_OF_GRACE = 10
+_MAY_DEFER = ("on_forward", "on_loss", *WEIGHT_HOOKS)
 
 
 class Measurer:
@@ -67,10 +68,10 @@ class Measurer:
                 returned = run_hook(one.measurement, hook, arguments, keywords)
                 if returned is not None:
                     result = Result(one.name, one.subject(hook), place, hook=hook, sharding=one.measurement._sharding)
-                    if hook in ("on_forward", "on_loss") and callable(returned):
+                    if hook in _MAY_DEFER and callable(returned):
                         result.later = returned
                     else:
-                        result.take(returned, self._pools[one.name], one.measurement.totals)
+                        self._take(one, returned, result)
                     results += [] if result.is_empty else [result]
             except Exception as error:
                 self._drop(one, hook, place, error)
@@ -83,11 +84,15 @@ class Measurer:
             later, result.later, one = result.later, None, self._chosen[result.measurement]
             try:
                 if later is not None and one.name not in self.dropped and (returned := later()) is not None:
-                    result.take(returned, self._pools[one.name], one.measurement.totals)
+                    self._take(one, returned, result)
             except Exception as error:
                 self._drop(one, result.hook, result.place, error)
             kept += [] if result.is_empty else [result]
         return kept
+
+    def _take(self, one: ChosenMeasurement, returned: Any, into: Result) -> None:
+        """A built-in measurement returns only tensors that it has just made. A user's may return a buffer."""
+        into.take(returned, self._pools[one.name], one.measurement.totals, is_own=one.name not in self._users_own)
 
     def wanting_gradient(self, call: ModuleCall) -> list[ChosenMeasurement]:
         """The measurements whose `on_backward` is to see this call."""

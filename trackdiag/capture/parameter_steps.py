@@ -16,6 +16,8 @@ from trackdiag.measurements.catalog import ChosenMeasurement
 from trackdiag.measurements.values import Result
 from trackdiag.torch_access import shards, torch_private
 
+_Found = list[tuple[list[Result], shards.Piece]]  # for each parameter
+
 _REWRITTEN = Reason(
     "the optimizer writes over the gradients in its step, and a copy of them would be larger than update_budget_mb"
 )
@@ -36,13 +38,15 @@ def measure_weights(
     parameters: Mapping[str, nn.Parameter], measurer: Measurer, able: Sequence[ChosenMeasurement], into: OptimizerSample
 ) -> None:
     """Call the `before_step` of the measurements in `able`."""
+    found: _Found = []
     for name, parameter in parameters.items() if able else ():
         value, piece = shards.local(parameter).detach(), shards.piece_of(parameter)
         if value.numel():
             trainable, is_read = parameter.requires_grad, name in into.partials.get("param", ())
             weights = Weights(name=name, value=value, trainable=trainable, shard=piece.shard, is_in_signal=is_read)
             able = [one for one in able if one.name not in measurer.dropped]
-            _keep(measurer.call("before_step", name, weights, only=able), piece, into)
+            found.append((measurer.call("before_step", name, weights, only=able), piece))
+    _keep(found, measurer, into)
 
 
 class ParameterSteps:
@@ -71,6 +75,7 @@ class ParameterSteps:
         previous = {} if updates is None else updates.whole_copies()
         able = [one for one in self._measurer.having("on_step") if self._can_run(one, grads, previous, into)]
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+        found: _Found = []
         for name, parameter in self._parameters.items():
             value = shards.local(parameter).detach()
             if not value.numel():
@@ -87,7 +92,8 @@ class ParameterSteps:
             )
             able = [one for one in able if one.name not in self._measurer.dropped]
             now = able if name in grads else [one for one in able if not one.measurement.needs_grad]
-            _keep(self._measurer.call("on_step", name, step, only=now), shards.piece_of(parameter), into)
+            found.append((self._measurer.call("on_step", name, step, only=now), shards.piece_of(parameter)))
+        _keep(found, self._measurer, into)
 
     def _can_run(
         self, one: ChosenMeasurement, grads: Mapping[str, Tensor], previous: Mapping[str, Tensor], into: OptimizerSample
@@ -104,12 +110,13 @@ class ParameterSteps:
         return True
 
 
-def _keep(results: list[Result], piece: shards.Piece, into: OptimizerSample) -> None:
-    for result in results:
-        result.per_rank, result.shard = piece.shards > 1, piece.shard
-        if result.per_rank and _drop_unweighted_means(result):
-            into.withheld[result.measurement] = _UNWEIGHTED
-        into.results.append(result)
+def _keep(found: _Found, measurer: Measurer, into: OptimizerSample) -> None:
+    for results, piece in found:
+        for result in measurer.settled(results):
+            result.per_rank, result.shard = piece.shards > 1, piece.shard
+            if result.per_rank and _drop_unweighted_means(result):
+                into.withheld[result.measurement] = _UNWEIGHTED
+            into.results.append(result)
 
 
 def _drop_unweighted_means(result: Result) -> bool:

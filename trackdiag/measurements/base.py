@@ -137,12 +137,19 @@ class Measurement:
         """Measure one backward pass's unscaled gradient of a parameter, before it is accumulated or averaged by DDP."""
         return None
 
-    def before_step(self, param: Weights) -> Values:
-        """Measure a parameter that is trainable or in an optimizer, before the step. Gives `<metric>/<parameter>`."""
+    def before_step(self, param: Weights) -> Values | Callable[[], Values]:
+        """Measure a parameter that is trainable or in an optimizer, before the step. Gives `<metric>/<parameter>`.
+
+        To measure many parameters together, return a function that gives the values. It is called once this hook has
+        seen them all, and before any of their tensors changes.
+        """
         return None
 
-    def on_step(self, param: ParameterStep) -> Values:
-        """Measure a parameter that had a gradient, after its optimizer's step. Gives `<metric>/<parameter>`."""
+    def on_step(self, param: ParameterStep) -> Values | Callable[[], Values]:
+        """Measure a parameter that had a gradient, after its optimizer's step. Gives `<metric>/<parameter>`.
+
+        It may return a function, as `before_step` may.
+        """
         return None
 
     def between_modules(self, call: ModuleCall) -> Values:

@@ -48,13 +48,16 @@ class Formula:
             return values.reshape(len(values), self.groups, -1)
         return values.movedim(1, -1) if self.dim == 1 else values.flatten(self.dim)
 
-    def squared_divisor(self, grouped: Tensor) -> Tensor:
-        """v + eps for each group."""
-        norms = torch.linalg.vector_norm(self._centred(grouped), dim=-1, keepdim=True)  # ten times quicker than `var`
-        return norms.square_().div_(grouped.shape[-1] - self.correction).add_(self.eps)
+    def norms(self, grouped: Tensor) -> Tensor:
+        """The L2 norm of each group, less its mean if the layer subtracts that. It is ten times quicker than `var`."""
+        return torch.linalg.vector_norm(self._centred(grouped), dim=-1, keepdim=True)
+
+    def squared_divisor(self, norms: Tensor, size: int) -> Tensor:
+        """v + eps, for groups of `size` values."""
+        return norms.square().div_(size - self.correction).add_(self.eps)
 
     def normalised(self, grouped: Tensor) -> Tensor:
-        return self._centred(grouped) * self.squared_divisor(grouped).rsqrt_()
+        return self._centred(grouped) * self.squared_divisor(self.norms(grouped), grouped.shape[-1]).rsqrt_()
 
     def _centred(self, grouped: Tensor) -> Tensor:
         wide = widened(grouped)

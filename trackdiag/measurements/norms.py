@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Estimated, Measurement, Sharding, Values, Withheld
-from trackdiag.measurements.norm_layers import channel_dim, formula_of, is_a_norm
+from trackdiag.measurements.norm_layers import Formula, channel_dim, formula_of, is_a_norm
+from trackdiag.measurements.stacking import Stacked
 from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, widened
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -69,9 +71,9 @@ class Norms(Measurement):
     _sharding = Sharding("values")
 
     def __init__(self, exact: bool = True) -> None:
-        self._exact = exact
+        self._exact, self._means = exact, Stacked(_means)
 
-    def on_forward(self, call: ModuleCall) -> Values:
+    def on_forward(self, call: ModuleCall) -> Values | Callable[[], Values]:
         if isinstance(call.module, _BATCH_NORMS):
             return _gap(call.padded or call)
         if not is_a_norm(call.module) or not call.is_dense:
@@ -87,12 +89,18 @@ class Norms(Measurement):
         if (given := call.input) is None:
             return None
         some = given if self._exact or given.ndim == -formula.dim else some_examples(call, given)
-        squares = formula.squared_divisor(formula.grouped(some))
-        share, count = (formula.eps / squares).mean(), squares.numel() * given.numel() / some.numel()
-        found = {"norm_scale": (squares.sqrt_().mean(), count), "norm_eps_share": (share, count)}
-        if some.shape == given.shape:
-            return found
-        return {name: Estimated(SOME_EXAMPLES, value) for name, value in found.items()}
+        norms = formula.norms(grouped := formula.grouped(some))
+        means, count = self._means(norms, formula, grouped.shape[-1]), norms.numel() * given.numel() / some.numel()
+        is_whole = some.shape == given.shape
+        return lambda: {
+            name: (mean, count) if is_whole else Estimated(SOME_EXAMPLES, (mean, count))
+            for name, mean in zip(("norm_scale", "norm_eps_share"), means(), strict=True)
+        }
+
+
+def _means(norms: Tensor, formula: Formula, size: int) -> tuple[Tensor, Tensor]:
+    squares = formula.squared_divisor(norms.flatten(1), size)
+    return squares.sqrt().mean(1), (formula.eps / squares).mean(1)
 
 
 def _gap(call: ModuleCall) -> Values:

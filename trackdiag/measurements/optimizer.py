@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
 from trackdiag.measurements.arguments import ParameterStep, WholeStep
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values, Withheld
+from trackdiag.measurements.stacking import Stacked, added
 
 _LEAST_FLOOR = 1e-37  # with eps=0, an element that has never had a gradient would give 0 / 0
 _NO_GRADIENT = Withheld("the optimizer writes over the gradient in its step, and no copy of it was kept")
@@ -71,9 +72,9 @@ class Optimizer(Measurement):
     pure = True
 
     def __init__(self, exact: bool = True) -> None:
-        self._exact = exact
+        self._exact, self._sums = exact, Stacked(_sums)
 
-    def on_step(self, param: ParameterStep) -> Values:
+    def on_step(self, param: ParameterStep) -> Callable[[], Values] | None:
         if not self._exact and param.value.ndim < 2:
             return None
         state, group = param.state, param.group
@@ -83,24 +84,20 @@ class Optimizer(Measurement):
         if not is_adam or step is None or type(moment) is not Tensor or moment.shape != param.value.shape:
             return None
         is_on_a_device = isinstance(step, Tensor) and not step.is_cpu  # as a fused Adam's is. Reading it would wait.
-        correction = 1 - float(group["betas"][1]) ** (step if is_on_a_device else float(step))
-        floor = group["eps"] ** 2 * correction + _LEAST_FLOOR
-        tensors = (moment,) if param.grad is None or param.grad.is_sparse else (moment, param.grad)
-        count, under, squares = 0, [], []
-        for second, *grad in subsampling.pieces(tensors, self._exact):
-            second = subsampling.widened(second)
-            count += second.shape[0]
-            under.append(torch.lt(second, floor, out=torch.empty_like(second)).sum())  # booleans are slow to add up
-            for own in map(subsampling.widened, grad):
-                squares.append(torch.dot(own / second.clamp(min=floor), own))
-        if param.grad is not None and param.grad.is_sparse:  # as a dense one, it would be as large as the embedding
-            rows = param.grad.coalesce()
-            whole = (rows.values().square() / moment.sparse_mask(rows).values().clamp(min=floor)).sum()
-            squares.append(whole * count / moment.numel())
-        found: dict[str, Any] = {"elements": count, "under_eps": subsampling.added(under)}
+        settings = step if is_on_a_device else float(step), float(group["betas"][1]), group["eps"]
+        grad = param.grad
+        pieces = list(subsampling.pieces((moment,) if grad is None or grad.is_sparse else (moment, grad), self._exact))
+        sums, count = [self._sums(*settings, *piece) for piece in pieces], sum(piece[0].numel() for piece in pieces)
+        found: dict[str, Any] = {"elements": count}
         if count < moment.numel():
             found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.SPACED)
-        return found | ({"squares": subsampling.added(squares) * correction} if squares else {"adam_rms": _NO_GRADIENT})
+        if grad is None:
+            found["adam_rms"] = _NO_GRADIENT
+        elif grad.is_sparse:  # as a dense one, it would be as large as the embedding
+            rows, (correction, floor) = grad.coalesce(), _correction_and_floor(*settings)
+            whole = (rows.values().square() / moment.sparse_mask(rows).values().clamp(min=floor)).sum()
+            found["squares"] = whole * correction * (count / moment.numel())
+        return lambda: found | dict(zip(("under_eps", "squares"), added(sums), strict=False))
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         count = float(totals["elements"])
@@ -114,3 +111,20 @@ class Optimizer(Measurement):
             if (own := [step.grad_norms[name] for name in group.parameters if name in step.grad_norms])
         }
         return {"group_lr": {number: group.lr for number, group in step.groups.items()}, "group_grad_norm": norms}
+
+
+def _correction_and_floor(step: Any, beta: float, eps: float) -> tuple[Any, Any]:
+    """Adam's bias correction, and what eps squared comes to in the moment as it is stored."""
+    correction = 1 - beta**step
+    return correction, eps**2 * correction + _LEAST_FLOOR
+
+
+def _sums(step: Any, beta: float, eps: float, moment: Tensor, grad: Tensor | None = None) -> list[Tensor]:
+    correction, floor = _correction_and_floor(step.view(-1, 1) if isinstance(step, Tensor) else step, beta, eps)
+    moment = subsampling.widened(moment)
+    scratch = torch.lt(moment, floor, out=torch.empty_like(moment))  # booleans are slow to add up
+    under = scratch.sum(1)
+    if grad is None:
+        return [under]
+    ratios = torch.div(grad, torch.clamp(moment, min=floor, out=scratch), out=scratch)
+    return [under, (ratios.mul_(grad).sum(1, True) * correction).view(-1)]

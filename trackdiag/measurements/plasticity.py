@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
 from trackdiag.measurements.arguments import ParameterStep, Weights
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
+from trackdiag.measurements.stacking import Stacked, added
 
 _MOST_KEPT = 4096  # values of each parameter's first weights
 
@@ -67,8 +68,9 @@ class Plasticity(Measurement):
         self._exact = exact
         self._origins: dict[str, _Origin] = {}
         self._resumed = self._began_late = False
+        self._distances, self._products = Stacked(_distances), Stacked(_products)
 
-    def before_step(self, param: Weights) -> Values:
+    def before_step(self, param: Weights) -> Callable[[], Values] | None:
         if not self._exact and param.value.ndim < 2:
             return None
         values, source = subsampling.flat(param.value), [*param.shard, param.value.numel()]
@@ -80,28 +82,22 @@ class Plasticity(Measurement):
         # A state holds one rank's shards. After a resume, the other ranks have nothing to compare with.
         if origin.source != source or not param.trainable:
             return None
-        first = origin.values = origin.values.to(now.device)
-        found: dict[str, Any] = {"moved": torch.dot(moved := now - first, moved), "first": torch.dot(first, first)}
+        origin.values = origin.values.to(now.device)
+        sums, notes = self._distances(now, origin.values), {}
         if self._began_late:
-            found["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
+            notes["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
         elif len(now) < len(values) or (param.shard and self._resumed):
-            found["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
-        return found
+            notes["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
+        return lambda: {**dict(zip(("moved", "first"), sums(), strict=True)), **notes}
 
-    def on_step(self, param: ParameterStep) -> Values:
+    def on_step(self, param: ParameterStep) -> Callable[[], Values] | None:
         if param.value.ndim < 2 or param.pair is None:
             return None
-        products, count = [], 0
-        # An angle from a cosine would lose all that is under 3e-4 in float32, so it comes from the step itself.
-        for before, after in subsampling.pieces(param.pair, self._exact):
-            weights = before if before.is_mps else before.double()
-            step = after - weights
-            products.append(torch.stack([torch.dot(weights, weights), torch.dot(weights, step), torch.dot(step, step)]))
-            count += before.shape[0]
-        total = subsampling.added(products)
-        if count >= param.value.numel():
-            return {"products": total}
-        return {"products": total, "angular_update": Estimated(subsampling.SPACED)}
+        pieces = list(subsampling.pieces(param.pair, self._exact))
+        products = [self._products(*piece) for piece in pieces]
+        is_whole = sum(before.numel() for before, _ in pieces) >= param.value.numel()
+        note = None if is_whole else Estimated(subsampling.SPACED)
+        return lambda: {"products": added(products)[0], "angular_update": note}
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         found = {}
@@ -125,3 +121,15 @@ class Plasticity(Measurement):
             name: _Origin(torch.tensor(np.frombuffer(base64.b64decode(text), "<f4"), device="cpu"), list(source))
             for name, (source, text) in state.get("origins", {}).items()
         }
+
+
+def _distances(now: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    return (now - first).square_().sum(1), first.square().sum(1)
+
+
+def _products(before: Tensor, after: Tensor) -> tuple[Tensor]:
+    """An angle from a cosine would lose all that is under 3e-4 in float32, so it comes from the step itself."""
+    weights = before if before.is_mps else before.double()
+    step = after - weights
+    along = torch.linalg.vecdot(weights, step)
+    return (torch.stack([torch.linalg.vecdot(weights, weights), along, step.square_().sum(1)], 1),)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Measurement, Values
 from trackdiag.measurements.nonlinearities import kind_of
+from trackdiag.measurements.stacking import Later, Stacked, added
 
 _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
 _STACKS = (nn.Sequential, nn.ModuleList)
@@ -57,25 +60,34 @@ class Similarity(Measurement):
     )
     pure = True
 
-    def on_forward(self, call: ModuleCall) -> Values:
+    def __init__(self) -> None:
+        self._cosines = Stacked(_mean_cosines)
+
+    def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
         values = call.output
-        if not (call.is_dense and _is_on_the_main_path(call)) or values.ndim < 2:
+        if not (_is_on_the_main_path(call) and call.is_dense) or values.ndim < 2:
             return None
         groups = _examples(call)
         found = {}
-        if max(group[0].numel() for group in groups) < 8:
+        if max(group.numel() // group.shape[0] for group in groups) < 8:
             return None
         if values.ndim == 3 and call.channel_dim == -1:
-            tokens = [_spaced(_spaced(group, 1, _MOST_TOKENS), 2, _MOST_WIDTH).float() for group in groups]
-            if cosines := [_mean_cosines(group) for group in tokens if group.shape[1] > 1]:
-                found["token_similarity"], found["scaled_token_similarity"] = torch.stack(cosines).mean(0)
+            tokens = [_spaced(_spaced(group, 1, _MOST_TOKENS), 2, _MOST_WIDTH) for group in groups]
+            found["token_similarity"] = [self._compared(group) for group in tokens if group.shape[1] > 1]
         if len(groups) > 1:  # examples are compared over as many real tokens as the shortest has
             shortest = min(group.shape[call.token_dim] for group in groups)
             groups = [torch.cat([group.narrow(call.token_dim, 0, shortest) for group in groups])]
-        if len(some := groups[0]) > 1:
-            both = _mean_cosines(_spaced(some.flatten(1), 1, _MOST_WIDTH).float())
-            found["sample_similarity"], found["scaled_sample_similarity"] = both
-        return found
+        if (some := groups[0]).shape[0] > 1:
+            found["sample_similarity"] = [self._compared(_spaced(some.flatten(1), 1, _MOST_WIDTH))]
+        return lambda: {
+            name: total if len(parts) == 1 else total / len(parts)
+            for plain, parts in found.items()
+            if parts
+            for name, total in zip((plain, f"scaled_{plain}"), added(parts), strict=True)
+        }
+
+    def _compared(self, vectors: Tensor) -> Later:
+        return self._cosines(vectors.to(torch.float32, copy=True))  # a later layer may write over them
 
 
 def _examples(call: ModuleCall) -> list[Tensor]:
@@ -102,15 +114,16 @@ def _stride(size: int, most: int) -> int:
 
 
 def _spaced(values: Tensor, dim: int, most: int) -> Tensor:
-    return values[(slice(None),) * dim + (slice(None, None, _stride(values.shape[dim], most)),)]
+    stride = _stride(values.shape[dim], most)
+    return values if stride == 1 else values[(slice(None),) * dim + (slice(None, None, stride),)]
 
 
-def _mean_cosines(vectors: Tensor) -> Tensor:
+def _mean_cosines(vectors: Tensor) -> tuple[Tensor, ...]:
     """The plain and the scaled one, over the pairs along the last dimension but one. A zero vector counts as 0."""
     count = vectors.shape[-2]
-    scales = torch.linalg.vecdot(vectors, vectors, dim=-2).unsqueeze(-2).clamp_(min=1e-37).rsqrt_()
-    both = torch.stack([vectors, vectors * scales]).view(2, -1, *vectors.shape[-2:])
+    scales = vectors.square().sum(-2, True).clamp_(min=1e-37).rsqrt_()
+    both = torch.stack([vectors, vectors * scales])
     directions = both.div_(torch.linalg.vector_norm(both, dim=-1, keepdim=True).clamp_(min=1e-30))
     cosines = directions @ directions.mT
     cosines.diagonal(0, -2, -1).zero_()
-    return cosines.mean((1, 2, 3)) * (count / (count - 1))
+    return (cosines.flatten(2).mean(2) * (count / (count - 1))).unbind()

@@ -64,14 +64,9 @@ def widened(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
-def added(parts: list[Tensor]) -> Tensor:
-    """The sum of the results for each of `pieces`."""
-    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
-
-
 def sum_of_squares(tensor: Tensor) -> Tensor:
     """In chunks, since one long sum in float32 loses digits."""
     values = flat(tensor.coalesce().values() if tensor.is_sparse else tensor)
     if values.shape[0] <= _CHUNK:
         return torch.dot(wide := widened(values), wide)
-    return added([sum_of_squares(part) for part in values.split(_CHUNK)])
+    return torch.stack([sum_of_squares(part) for part in values.split(_CHUNK)]).sum()

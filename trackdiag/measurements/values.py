@@ -82,8 +82,11 @@ class Result:
     def is_empty(self) -> bool:
         return not (self.values or self.withheld or self.later)
 
-    def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str]) -> None:
-        """Keep copies of what a hook returned. It raises if that is not what the measurement declared."""
+    def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str], is_own: bool = False) -> None:
+        """Keep copies of what a hook returned. It raises if that is not what the measurement declared.
+
+        `is_own` says that nothing else can write to the tensors, so that those on a device need no copy.
+        """
         if not isinstance(returned, Mapping):
             raise TypeError(f"a hook returns None or a dict by metric name, not a {type(returned).__name__}")
         self.values, self.withheld, self.estimated = {}, {}, {}
@@ -97,7 +100,9 @@ class Result:
             if isinstance(given, Withheld):
                 self.withheld[name] = given.reason
             elif given is not None:
-                self.values[name] = _checked(name, given, pools[name], np.inf if name in totals else MOST_ELEMENTS)
+                self.values[name] = _checked(
+                    name, given, pools[name], np.inf if name in totals else MOST_ELEMENTS, is_own
+                )
         check_weights(self.values)
 
 
@@ -115,11 +120,11 @@ def pools_of(measurement: Measurement) -> dict[str, str]:
     return {**measurement.totals, **{metric.name: metric.pool for metric in measurement.metrics}}
 
 
-def _checked(name: str, given: Any, pool: str, most: float) -> Value:
+def _checked(name: str, given: Any, pool: str, most: float, is_own: bool) -> Value:
     if pool == "rows":
         if not isinstance(given, Tensor) or given.ndim != 2:
             raise TypeError(f"{name} pools as rows, so it must be a tensor with two dimensions")
-        return Value(pool, snapshot(given))
+        return Value(pool, snapshot(given, is_own))
     if isinstance(given, tuple) and type(given) is not tuple:  # what aminmax() and max(dim) return
         raise TypeError(
             f"{name} is the named tuple {type(given).__name__!r}, and only a plain tuple stands for "
@@ -128,9 +133,8 @@ def _checked(name: str, given: Any, pool: str, most: float) -> Value:
     if isinstance(given, tuple) and (len(given) != 2 or pool != "mean"):
         raise TypeError(f"{name} is a tuple, which stands for (value, weight) and needs pool='mean'")
     data, weight = given if isinstance(given, tuple) else (given, None)
-    return Value(
-        pool, _copied(data, name, most), None if weight is None else _copied(weight, f"the weight of {name}", 1)
-    )
+    weight = None if weight is None else _copied(weight, f"the weight of {name}", 1, is_own)
+    return Value(pool, _copied(data, name, most, is_own), weight)
 
 
 def check_weights(values: Mapping[str, Value]) -> None:
@@ -140,9 +144,9 @@ def check_weights(values: Mapping[str, Value]) -> None:
             raise ValueError(f"{name} is a tuple, which stands for (value, weight), but {value.weight:g} is negative")
 
 
-def _copied(value: Any, label: str, most: float) -> Any:
+def _copied(value: Any, label: str, most: float, is_own: bool) -> Any:
     if type(value) is Tensor and not value.ndim and not value.is_complex():
-        return snapshot(value)
+        return snapshot(value, is_own)
     if isinstance(value, int | float | numbers.Real):
         return float(value)
     array = value if isinstance(value, Tensor) else np.asarray(value)
@@ -154,7 +158,7 @@ def _copied(value: Any, label: str, most: float) -> Any:
         raise ValueError(f"{label} has shape {tuple(array.shape)}, and must be {allowed}")
     if size == 1 and array.ndim:
         array = array.reshape(())
-    return snapshot(array) if isinstance(array, Tensor) else array.astype(np.float64)
+    return snapshot(array, is_own) if isinstance(array, Tensor) else array.astype(np.float64)
 
 
 def pooled(results: Iterable[Result]) -> list[Result]:

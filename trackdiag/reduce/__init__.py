@@ -32,6 +32,7 @@ class Reducer:
 
 FUSED, PLAIN = Reducer("fused", fused.reduce, False), Reducer("plain", plain.reduce, False)
 TRITON, BATCHED = Reducer("triton", in_place.reduce, True), Reducer("batched", batched.reduce, True)
+_IN_NUMPY = (torch.float32, torch.float64, torch.int64, torch.bool)
 _CHOICES = ("auto", "plain", "fused", "batched", "triton")
 
 
@@ -80,10 +81,16 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
     return values, tensor.numel() - values.numel()
 
 
-def snapshot(tensor: Tensor) -> Tensor | np.ndarray:
-    """A copy of a few values: an array if reading them costs no wait, and otherwise a tensor for `to_host`."""
+def snapshot(tensor: Tensor, is_own: bool = False) -> Tensor | np.ndarray:
+    """A copy of a few values: an array if reading them costs no wait, and otherwise a tensor for `to_host`.
+
+    `is_own` says that nothing else can write to the tensor, which then serves as its own copy.
+    """
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if reducer_for(tensor.device).stays_on_device:
-        return (tensor.detach() if tensor.requires_grad else tensor).clone()
+        return tensor if is_own else tensor.clone()
     if not tensor.ndim:  # as most are, and this is several times quicker
         return np.array(tensor.item(), np.float64)
-    return tensor.detach().to(torch.float64, copy=True).numpy()
+    if tensor.dtype in _IN_NUMPY:  # torch would wake its threads for the copy
+        return tensor.numpy(force=True).astype(np.float64)
+    return tensor.to(torch.float64).numpy()

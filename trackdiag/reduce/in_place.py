@@ -69,13 +69,22 @@ def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
         length = RUN * math.ceil(size / (RUN * _MOST_RUNS))
         table += [(address + start * width, min(length, size - start)) for start in range(0, size, length)]
         ends.append(len(table))
-    places = torch.from_numpy(np.array(table, np.int64))
-    if device.type == "cuda":  # a copy from memory that is not pinned would wait
-        places = places.pin_memory().to(device, non_blocking=True)
+    if len(tensors) == 1:  # as each activation is
+        places, lone = _no_table(device), (address, size, length)
+    else:
+        places, lone = torch.from_numpy(np.array(table, np.int64)), (0, 0, 0)
+        if device.type == "cuda":  # a copy from memory that is not pinned would wait
+            places = places.pin_memory().to(device, non_blocking=True)
     block = _Rows(torch.empty(len(table), partials.WIDTH, dtype=torch.float64, device=device))
     with torch.cuda.device(device) if device.type == "cuda" else _interpreting, np.errstate(all="ignore"):
-        _kernel()[(len(table),)](places, block.result(), histograms, KINDS[tensors[0].dtype], BLOCK, num_warps=WARPS)
+        launch = _kernel()[(len(table),)]
+        launch(places, block.result(), *lone, histograms, KINDS[tensors[0].dtype], BLOCK, num_warps=WARPS)
     return [[DeviceRow(block, place) for place in range(start, end)] for start, end in itertools.pairwise(ends)]
+
+
+@functools.cache
+def _no_table(device: torch.device) -> Tensor:
+    return torch.empty(2, dtype=torch.int64, device=device)
 
 
 def _kernel() -> Any:
@@ -96,11 +105,15 @@ def works(device: torch.device, dtype: torch.dtype, histograms: bool) -> bool:
     values[:3] = torch.tensor([math.nan, -math.inf, 0.0], device="cpu")
     values = values.to(device, dtype)
     try:
-        both = [*_launch([values], histograms), *batched.reduce([values], histograms)]
-        to_host(both)
-        ours, theirs = (partials.merge(rows) for rows in both)
+        found = [*batched.reduce([values], histograms), *_launch([values], histograms)]
+        found += _launch([values, values], histograms)  # with a table
+        to_host(found)
+        theirs, *ours = (partials.merge(rows) for rows in found)
         moments = [partials.MEAN, partials.STD]
-        if np.allclose(ours[moments], theirs[moments], rtol=1e-5) and (np.delete(ours - theirs, moments) == 0).all():
+        if all(
+            np.allclose(own[moments], theirs[moments], rtol=1e-5) and not np.delete(own - theirs, moments).any()
+            for own in ours
+        ):
             return True
         why = "its results differ from those of torch's operations"
     except Exception as error:

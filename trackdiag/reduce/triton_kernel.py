@@ -52,18 +52,36 @@ def _counted(index, counts):  # type: ignore[no-untyped-def]
     return tally - tl.where(tl.arange(0, BINS) == 0, tl.sum((~counts).to(tl.int32), 0), 0)
 
 
-@_jit
-def reduce_runs(runs, rows, HISTOGRAMS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    """`runs` holds an address and a size for each program, and `rows` a row for each."""
+@_jit(do_not_specialize=["start", "total", "length"])  # or it would be compiled again for some values
+def reduce_runs(  # type: ignore[no-untyped-def]
+    runs,
+    rows,
+    start: tl.int64,
+    total: tl.int64,
+    length: tl.int64,
+    HISTOGRAMS: tl.constexpr,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """`runs` holds an address and a size for each program, and `rows` a row for each.
+
+    A lone tensor needs no such table, and so no copy to the device: its `total` values at `start` are cut by `length`.
+    """
     run = tl.program_id(0).to(tl.int64)
-    address, size = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1).to(tl.int32)
+    is_listed = total == 0
+    own_address, own_size = (
+        start + run * length * (4 if KIND == FLOAT32 else 2),
+        tl.minimum(length, total - run * length),
+    )
+    address = tl.where(is_listed, tl.load(runs + 2 * run, mask=is_listed, other=0), own_address)
+    size = tl.where(is_listed, tl.load(runs + 2 * run + 1, mask=is_listed, other=0), own_size).to(tl.int32)
     lanes = tl.arange(0, BLOCK)
 
     lows, highs = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], float("-inf"), tl.float32)
     finites, zeros = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     totals = tl.zeros([BLOCK], tl.float64)
-    for start in range(0, size, BLOCK):
-        values, finite = _load(address, start + lanes, size, KIND)
+    for offset in range(0, size, BLOCK):
+        values, finite = _load(address, offset + lanes, size, KIND)
         lows, highs = (
             tl.where(finite & (values < lows), values, lows),
             tl.where(finite & (values > highs), values, highs),
@@ -87,8 +105,8 @@ def reduce_runs(runs, rows, HISTOGRAMS: tl.constexpr, KIND: tl.constexpr, BLOCK:
 
     squares = tl.zeros([BLOCK], tl.float64)
     bins, octaves = tl.zeros([BINS], tl.int32), tl.zeros([OCTAVES], tl.int32)
-    for start in range(0, size, BLOCK):
-        values, finite = _load(address, start + lanes, size, KIND)
+    for offset in range(0, size, BLOCK):
+        values, finite = _load(address, offset + lanes, size, KIND)
         wide = values.to(tl.float64)
         deviations = tl.where(finite, wide - mean, 0.0)
         squares += deviations * deviations

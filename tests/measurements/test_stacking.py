@@ -1,0 +1,73 @@
+"""Arithmetic that is put off, to be done for many layers at once."""
+
+import gc
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import trackdiag
+from tests.support.one_step import one_step
+from trackdiag.measurements import stacking
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.sampled_from([1, 2])), max_size=30), st.randoms())
+def test_each_call_gets_its_own_result_whatever_it_is_stacked_with(calls, random):
+    held = []
+
+    def powers(values, power):
+        held.append(values.numel())
+        return [values.pow(power).sum(1)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stacking, "_MOST_WAITING", 50)
+        patch.setattr(stacking, "_LARGE", 30)
+        stacked = stacking.Stacked(powers)
+        waiting = [(stacked(torch.full((size,), i), power), size * i**power) for i, (size, power) in enumerate(calls)]
+    random.shuffle(waiting)
+    assert all(later()[0] == expected for later, expected in waiting)
+    assert sum(held) == sum(size for size, _ in calls) and max(held, default=0) <= 50 + 30
+
+
+def test_calls_of_one_shape_share_a_run_and_unwanted_ones_get_none():
+    shapes = []
+    stacked = stacking.Stacked(lambda values: shapes.append(values.shape) or [values.sum(1)])
+    stacked(torch.ones(3))
+    gc.collect()
+    assert [later()[0] for later in [stacked(torch.ones(3)), stacked(torch.zeros(3))]] == [3, 0]
+    assert shapes == [(2, 3)]
+
+
+@pytest.mark.parametrize("reducer", ["plain", "batched"])
+def test_a_users_function_sees_the_weights_of_its_hook_and_a_buffer_is_copied(reducer, monkeypatch):
+    monkeypatch.setenv("TRACKDIAG_REDUCER", reducer)
+
+    class Later(trackdiag.Measurement):
+        metrics = tuple(trackdiag.Metric(name, "A number.") for name in ("before", "moved", "itself"))
+        needs_previous = True
+
+        def on_forward(self, call):
+            return {"itself": call.module.weight.detach()}
+
+        def before_step(self, param):
+            return lambda: {"before": param.value.sum()}
+
+        def on_step(self, param):
+            return lambda: {"moved": (param.value - param.previous).sum()}
+
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    model[0].weight.data.fill_(3)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    found = one_step(model, lambda m: m(torch.full((1,), 2.0)).sum(), optimizer, measure=[Later()]).scalars
+    assert (found["itself/0"], found["before/0.weight"], found["moved/0.weight"]) == (3, 3, -2)
+
+
+def test_similarity_is_of_the_output_before_a_later_layer_writes_over_it():
+    inputs, reports = torch.randn(6, 16), []
+    for inplace in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(inplace), nn.Linear(16, 16))
+        reports.append(one_step(model, lambda m: m(inputs).sum(), torch.optim.SGD(model.parameters(), 0.1)))
+    assert reports[0].scalars["sample_similarity/0"] == reports[1].scalars["sample_similarity/0"]
