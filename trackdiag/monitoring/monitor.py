@@ -5,9 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import math
 import os
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +15,9 @@ from torch.optim import Optimizer
 
 from trackdiag.capture.assemble import assemble
 from trackdiag.capture.checks.inspector import Inspector
-from trackdiag.capture.clock.cadence import is_due
 from trackdiag.capture.clock.graphs import is_captured
 from trackdiag.capture.layers import Layers
-from trackdiag.capture.logged import Logged, Unread
+from trackdiag.capture.logged import Logged
 from trackdiag.capture.measurer import Measurer
 from trackdiag.capture.ranks.joins import Joins
 from trackdiag.capture.ranks.pooling import Ranks
@@ -28,16 +25,15 @@ from trackdiag.capture.sample import Sample
 from trackdiag.capture.sampler import Sampler
 from trackdiag.core.notices import InputError, Notices, refuse_newer
 from trackdiag.core.observations import Observation
-from trackdiag.core.records import SKIPS_IN_A_ROW, Finding, Report, is_numbered, loss_key
+from trackdiag.core.records import Finding, Report, is_numbered
 from trackdiag.diagnosis.engine import Diagnosis
-from trackdiag.diagnosis.recent_history import of_a_policy
 from trackdiag.diagnosis.selection import chosen_rules, declared_charts
 from trackdiag.measurements.catalog import chosen_measurements
-from trackdiag.measurements.probes import checked_probes, run_probe
 from trackdiag.monitoring.delivery import Delivery
 from trackdiag.monitoring.last_sample import LastSample
-from trackdiag.monitoring.loss_alarm import LossAlarm
+from trackdiag.monitoring.logged_values import LoggedValues
 from trackdiag.monitoring.options import WatchOptions
+from trackdiag.monitoring.probing import Probes
 from trackdiag.monitoring.work_queue import WorkQueue
 from trackdiag.sinks.console import ConsoleSink
 from trackdiag.sinks.wandb.sink import WandbSink
@@ -45,7 +41,6 @@ from trackdiag.store.metrics import to_meta
 
 STATE_VERSION = 1
 _SAMPLES_BEFORE_MEDIA = 4
-_SKIPS_WORTH_NOTING = 10
 _NO_STEP = (
     "the watch saw no optimizer step, so it measured nothing. Perhaps training had not begun, the optimizer holds "
     "another model's parameters, or a GradScaler skipped every step. If you update the weights by hand, or the "
@@ -77,17 +72,14 @@ class Monitor:
         options: WatchOptions,
         dir: Path | None,
     ) -> None:
-        self._model, self._every, self._probes = layers.root, options.every, checked_probes(options.probes)
-        self._notices = notices = Notices(options.strict)
+        self._model, self._notices = layers.root, (notices := Notices(options.strict))
+        self._last = LastSample(options.total_steps, options.every)
+        self._probes = Probes(options.probes, options.every, self._last, notices)
         self._pid = os.getpid()
         self._ranks = Ranks(layers.parameters, options.distributed)
         rules = chosen_rules(options.rules)
         measurer = Measurer(chosen_measurements(options.measure, options.attention, tuple(options.signals)), notices)
-        self._has_rules, self._alarm, self._unread = bool(rules), LossAlarm(), Unread(self._read)
-        self._losses = deque[tuple[int, float]](maxlen=64)  # that have been read, and that the alarm has yet to hear
-        self._last, self._measurer = LastSample(options.total_steps, options.every), measurer
-        self._logs_mid_step = False
-        self._logged_at: tuple[int, frozenset[str]] = 0, frozenset()
+        self._measurer = measurer
         self._wandb: WandbSink | None = None
         if options.run is not False:
             self._wandb = WandbSink(
@@ -134,6 +126,7 @@ class Monitor:
         self._sampler: Sampler | None = Sampler(
             layers, optimizers, options, measurer, notices, on_sample=self._sampled, on_step=self._stepped
         )
+        self._logged = LoggedValues(self._sampler, self._inspector, self._values_read, watches_the_loss=bool(rules))
         self._joins = Joins(self._ranks, self._sampler, notices, self._joined)
         atexit.register(self.close)
 
@@ -179,18 +172,8 @@ class Monitor:
         if self._sampler is None:
             self._notices.once("closed", "log was called after close, and its values were not recorded")
         elif self._ranks.rank == 0 and not self._forked():
-            sampler, (step, keys) = self._sampler, self._logged_at
-            again = step == sampler.step and not keys.isdisjoint(logged.keys)
-            self._logged_at = sampler.step, logged.keys | keys if step == sampler.step else logged.keys
-            self._logs_mid_step |= again
-            # The loss of a step that a scaler skipped must not replace that of the last real one.
-            if (again or not sampler.step) and self._note_skips(sampler):
-                logged.drop(keys if sampler.step else logged.keys)
             self._find_run()
-            if self._inspector is not None:
-                self._inspector.logged(logged.keys)
-            self._unread.add(sampler.step, logged)
-            self._watch_the_loss(sampler)
+            self._logged.add(logged, may_sample=self._ranks.size == 1)  # ranks must sample together
 
     def manual_step(
         self, parameters: Iterable[nn.Parameter] | None = None, lr: float | None = None
@@ -237,8 +220,7 @@ class Monitor:
         self._drain()
         return {
             "version": STATE_VERSION,
-            "alarm": self._alarm.state_dict(),
-            "logged": [self._logged_at[0], sorted(self._logged_at[1]), self._logs_mid_step],
+            **self._logged.state_dict(),
             "wandb": {} if self._wandb is None else self._wandb.state_dict(),
             **self._delivery.state_dict(),
             **self._sampler.state_dict(),
@@ -263,9 +245,7 @@ class Monitor:
         self._delivery.resume(state)
         if self._wandb is not None:
             self._wandb.resume(state.get("wandb", {}), self.findings)
-        step, keys, self._logs_mid_step = state.get("logged", (0, (), False))
-        self._logged_at = step, frozenset(keys)
-        self._alarm.load_state_dict(state["alarm"])
+        self._logged.load_state_dict(state)
         self._prepare_for_the_last_sample(state["step"])
 
     def mark_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -291,13 +271,13 @@ class Monitor:
             if inspector is not None:
                 inspector.close(is_complete=not after_an_error)
             sampler.send_waiting()
-            self._unread.read_all()
-            self._note_skips(sampler)
+            self._logged.read_all()
+            self._logged.note_skips()
             if self._joins.is_inside and not after_an_error:
                 self._queue.put(self._delivery.leave_join)
         finally:
-            self._step, self._sampler, self._probes = sampler.step, None, []
-            del self._model, self._joins, self._measurer, self._unread
+            self._step, self._sampler = sampler.step, None
+            del self._model, self._joins, self._measurer, self._logged, self._probes
             atexit.unregister(self.close)
             self._queue.put(functools.partial(self._delivery.close, self._step))
             self._queue.close()
@@ -332,37 +312,15 @@ class Monitor:
             self._notices.once("fork", "this process was forked after watch, so it is not measured. Call watch in it")
         return os.getpid() != self._pid
 
-    def _note_skips(self, sampler: Sampler) -> int:
-        skips = sampler.loss_scale.skipped_in_a_row()
-        if skips >= _SKIPS_WORTH_NOTING:
-            self._queue.put_light(
-                functools.partial(self._delivery.logged, sampler.step, {SKIPS_IN_A_ROW: float(skips)})
-            )
-        return skips
-
-    def _read(self, step: int, keys: frozenset[str], values: dict[str, float]) -> None:
+    def _values_read(self, step: int, values: dict[str, float]) -> None:
         self._queue.put_light(functools.partial(self._delivery.logged, step, values))
-        if self._has_rules and (key := _loss_key(keys)) is not None:
-            self._losses.append((step, values[key]))
-
-    def _watch_the_loss(self, sampler: Sampler) -> None:
-        """A loss that jumps or is not finite brings the next sample forward."""
-        while self._losses:
-            step, loss = self._losses.popleft()
-            is_bad = self._alarm(loss)
-            if self._inspector is not None:
-                self._inspector.loss_logged(step, loss, is_bad)
-            if is_bad and self._ranks.size == 1:  # ranks must sample together
-                if not math.isfinite(loss):
-                    sampler.trace_nonfinite()
-                sampler.sample_soon(at_once=not self._logs_mid_step)
 
     def _sampled(self, sample: Sample) -> None:
         if self._forked():
             return
         if self._sampler is not None and self.latest is not None and self.latest.scalars.get("global/grad_nonfinite"):
             self._sampler.trace_nonfinite()
-        self._unread.read_all()  # the sample has waited for the device, and must come after them
+        self._logged.read_all()  # the sample has waited for the device, and must come after them
         self._ranks.join()
         self._joins.listen()
         self._find_run(for_a_sample=True)
@@ -375,7 +333,7 @@ class Monitor:
 
     def _observed(self, observations: list[Observation]) -> None:
         if not self._forked():
-            self._unread.read_all()
+            self._logged.read_all()
             self._find_run(step=observations[-1].step)
             self._queue.put(functools.partial(self._delivery.observed, observations))
 
@@ -386,21 +344,11 @@ class Monitor:
             self._sampler.send_early()
         if step == self._last.step and self._sampler is not None and not self._sampler.took_an_extra_sample:
             self._last.forget()
-        for probe in self._probes:
-            due = is_due(step, self._every) if probe.every is None else step % probe.every == 0
-            due |= self._last.is_now(step) and probe.every is None
-            if due and not self._forked():
-                try:
-                    scalars, attributions = run_probe(probe, self._model)
-                    report = Report(step, scalars, attributions=attributions)
-                except Exception as error:
-                    reason = self._notices.fault(f"the probe {probe.name}", error)
-                    report = Report(step, withheld={probe.name: reason.text})
-                self._unread.read_all()
+        if self._sampler is not None and self._probes and not self._forked():
+            for report in self._probes.reports(self._model, step):
+                self._logged.read_all()
                 self._find_run(for_a_sample=True)
                 self._queue.put(functools.partial(self._delivery.report, report))
-                if probe.every is not None:
-                    self._last.keep(report)
         self._prepare_for_the_last_sample(step)
 
     def _prepare_for_the_last_sample(self, step: int) -> None:
@@ -411,11 +359,5 @@ class Monitor:
     def _drain(self) -> None:
         if self._sampler is not None:
             self._sampler.send_waiting()
-            self._unread.read_all()
+            self._logged.read_all()
             self._queue.wait()
-
-
-@functools.lru_cache(maxsize=64)
-def _loss_key(keys: frozenset[str]) -> str | None:
-    """None for a policy, whose loss jumps about."""
-    return None if of_a_policy(keys) else loss_key(sorted(keys))
