@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import trackdiag
@@ -15,6 +15,7 @@ from tests.support.toy import mlp, record, train
 from trackdiag import reduce
 from trackdiag.capture import weights
 from trackdiag.capture.hooks import reading
+from trackdiag.reduce import partials
 from trackdiag.torch_access import isolation
 
 quiet = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
@@ -141,20 +142,59 @@ def test_a_frozen_weight_is_reduced_again_only_when_it_has_changed(monkeypatch):
     assert (trackdiag.load("run").series("param_max/1.weight").values == 9).tolist() == [False, False, True, True]
 
 
-def test_an_output_that_modules_share_is_reduced_once_even_with_others_between(monkeypatch):
-    class Shared(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.side, self.again = nn.Linear(6, 3), nn.Linear(6, 3), nn.Identity()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_changes_to_a_frozen_weight_cannot_cancel_in_its_checksum(dtype):
+    weight, rows = nn.Parameter(torch.ones(256, 256, dtype=dtype), requires_grad=False), weights.WeightRows(True)
+    for write in (Tensor.neg_, lambda own: own[:, 1::2].neg_(), lambda own: (own[0, ::2].mul_(2), own[1, ::2].div_(2))):
+        rows.reduce({"weight": weight})
+        write(weight.data)
+        found = partials.summarise(rows.reduce({"weight": weight}), True)["weight"]
+        assert found.mean == pytest.approx(weight.double().mean().item(), abs=1e-12)
 
-        def forward(self, x):
-            first = self.first(x)
-            return self.side(x) * self.again(first)
 
+def test_an_output_that_modules_share_is_reduced_once_and_so_is_its_gradient(monkeypatch):
+    model = nn.Sequential(nn.Sequential(nn.Linear(6, 3), nn.Identity()), nn.Dropout(0.0), nn.Tanh())
     sizes, real = [], reading.reduce
     monkeypatch.setattr(reading, "reduce", lambda own, bins: sizes.append(own[0].numel()) or real(own, bins))
-    outputs = record("run", Shared(), steps=1, signals="act").report(1).tensors["act"]
-    assert len(sizes) == 2 and outputs["first"] == outputs["again"] != outputs["side"]
+    tables = record("run", model, steps=1, signals=["act", "act_grad"]).report(1).tensors
+    assert len(sizes) == 4
+    assert all(own["0.0"] == own["0.1"] == own["0"] == own["1"] != own["2"] for own in tables.values())
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        grad.data.sign_()
+        return grad
+
+
+@pytest.mark.parametrize("writer", ["the module", "its parent", "a hook", "backward"])
+def test_a_shared_tensor_is_read_again_after_the_users_code_may_have_written_through_data(writer):
+    def write(x, when):
+        if writer == when:
+            x.data.sign_()
+        return StraightThrough.apply(x) if writer == "backward" and when == "the module" else x
+
+    class Child(nn.Module):
+        def forward(self, x):
+            return write(x, "the module")
+
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](write(self[0](x), "its parent")))
+
+    second = Child() if writer in ("the module", "backward") else nn.Identity()
+    model = (Parent if writer == "its parent" else nn.Sequential)(nn.Linear(6, 3), second, nn.Tanh())
+    if writer == "a hook":
+        model[0].register_forward_hook(lambda _, __, output: write(output, "a hook"))
+    tables = record("run", model, steps=1).report(1).tensors
+    signs, other = ("0", "1") if writer == "backward" else ("1", "0")
+    table = tables["act_grad" if writer == "backward" else "act"]
+    assert table[signs].rms == pytest.approx(1) != table[other].rms
 
 
 @pytest.mark.parametrize("reducer", ["fused", "batched"])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from trackdiag.capture.reducing import reduce_named
@@ -38,7 +38,6 @@ def _checksum(parameter: Tensor) -> object:
         return None
     if not has_own_memory(parameter) or not parameter.is_contiguous() or reducer_for(parameter.device).stays_on_device:
         return None
-    if parameter.nbytes < _LEAST_BYTES or parameter.nbytes % 8 or parameter.data_ptr() % 8:
+    if parameter.nbytes < _LEAST_BYTES:
         return None
-    words = parameter.detach().view(-1).view(torch.uint8).numpy().view(np.uint64)
-    return parameter.dtype, parameter.numel(), int(words.sum())
+    return parameter.dtype, xxhash.xxh3_64_intdigest(parameter.detach().view(-1).view(torch.uint8).numpy())

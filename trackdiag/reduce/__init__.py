@@ -38,7 +38,7 @@ _CHOICES = ("auto", "plain", "fused", "batched", "triton")
 
 def reducer_for(device: torch.device) -> Reducer:
     """The fastest for the device, unless `TRACKDIAG_REDUCER` names one that can run there."""
-    choice = os.environ.get("TRACKDIAG_REDUCER", "auto")
+    choice = os.environ.get("TRACKDIAG_REDUCER") or "auto"
     if choice not in _CHOICES:
         raise InputError(f"TRACKDIAG_REDUCER must be one of {', '.join(_CHOICES)}, not {choice!r}")
     if choice == "triton" and not in_place.is_installed():

@@ -194,6 +194,12 @@ def without_users_hooks(root: torch.nn.Module, undo: contextlib.ExitStack) -> bo
     return found
 
 
+def runs_users_code(module: torch.nn.Module) -> bool:
+    """Whether its forward or a hook on it is the user's. That may write through `.data`, which leaves no mark."""
+    hooks = (*getattr(module, "_forward_pre_hooks", {}).values(), *getattr(module, "_forward_hooks", {}).values())
+    return not all(map(_from_a_library, (module.forward, *hooks)))
+
+
 def _from_a_library(hook: Any) -> bool:
     home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return home.partition(".")[0] in ("torch", "transformers", "accelerate", "peft")

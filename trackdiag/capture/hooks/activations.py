@@ -23,7 +23,7 @@ from trackdiag.capture.hooks.backward import Backward, BackwardPass
 from trackdiag.capture.hooks.call_measurer import CallMeasurer
 from trackdiag.capture.hooks.calls import Call, Forward, MeasuredGradient
 from trackdiag.capture.hooks.model_calls import ModelCalls
-from trackdiag.capture.hooks.output_gradients import on_gradient
+from trackdiag.capture.hooks.output_gradients import node_of, on_gradient
 from trackdiag.capture.hooks.padded_passes import NOT_CALLED, PaddedPasses, keywords_of_call, report_padding
 from trackdiag.capture.hooks.padding import Scope
 from trackdiag.capture.hooks.reading import ESTIMATED, Budget, Thinned
@@ -166,7 +166,9 @@ class Activations:
         if is_model and training:
             thread.leave(0)  # of what a KeyboardInterrupt left
             thread.forward = None
-        _, inside, outer, *_ = thread.running[-1] if thread.running else _Running()
+        caller, inside, outer, *_ = thread.running[-1] if thread.running else _Running()
+        self._forget_outputs_after(caller)
+        self._forget_outputs_after(module)
         is_known = layers.name_of(module) is not None
         moved = training and (not thread.running or inside != is_known) and layers.refresh_if_moved(module)
         if moved and not inside:
@@ -192,6 +194,12 @@ class Activations:
         if is_model and training and self._model_calls is not None:
             self._model_calls.before(args)
 
+    def _forget_outputs_after(self, module: nn.Module | None) -> None:
+        """What has been read of an output serves again only if none of the user's code has run since."""
+        forward = self._thread.forward
+        if forward is not None and forward.known and (module is None or torch_private.runs_users_code(module)):
+            forward.known.clear()
+
     def _after(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         if torch.compiler.is_compiling() or isolation.paused():
             return
@@ -216,6 +224,7 @@ class Activations:
         kwargs, output = rest
         name = self._layers.name_of(module)
         try:
+            self._forget_outputs_after(module)
             if name is not None:
                 self._forward().ran[id(module)] = module
                 if (tell := self.on_first_call) is not None:
@@ -223,6 +232,7 @@ class Activations:
                     tell()
                 if self._subjects and (torch.is_grad_enabled() or scope is not None):
                     self._returned(name, module, (args, kwargs), output, scope)
+                self._forget_outputs_after(module)  # its own hooks run after this one
             elif torch.is_grad_enabled() and self._is_model(module) and not torch_private.in_backward():
                 forward = self._forward()
                 forward.whole = True
@@ -273,6 +283,7 @@ class Activations:
                 self._measure(forward, call, inputs, output, tensor)
         forward.calls.append(call)
         if tensor.requires_grad:
+            call.node = node_of(tensor)
             forward.handles += on_gradient(tensor, lambda gradient: self._arrived(forward, call, gradient))
             with self._lock:
                 self._hooked.add(forward)
@@ -342,14 +353,16 @@ class Activations:
 
     def _measured(self, forward: Forward, call: Call, gradient: Tensor) -> MeasuredGradient:
         real = taken(call.selection, gradient)
-        partial = self._reduce(forward, gradient, call.selection, real) if "act_grad" in self._signals else []
+        # Another node may be handed the same tensor, after a user's backward has written to it through `.data`.
+        part = call.selection, call.node
+        partial = self._reduce(forward, gradient, part, real) if "act_grad" in self._signals else []
         if self._measurer is None or call.for_backward is None:
             return MeasuredGradient(partial, [])
         scale = torch_private.loss_scale(self._options.scaler)
         return MeasuredGradient(partial, self._measurer.of_gradient(call, real, scale))
 
-    def _reduce(self, forward: Forward, tensor: Tensor, selection: Selection | Whole, real: Tensor) -> Partial:
-        rows = forward.known.once("rows", tensor, selection, lambda: self.budget.reduce(real))
+    def _reduce(self, forward: Forward, tensor: Tensor, part: object, real: Tensor) -> Partial:
+        rows = forward.known.once("rows", tensor, part, lambda: self.budget.reduce(real))
         return type(rows)(rows)
 
     def take_failures(self, owns: Callable[[str], bool]) -> dict[str, Reason]:

@@ -43,6 +43,7 @@ class Call:
     for_backward: ModuleCall | None = None  # what `on_backward` will be given
     waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
     producer: str | None = None  # the module whose output was its first input
+    node: object = None  # stands for the autograd node that made its output
     made_nonfinite: int = 0
     witness: Witness | None = None  # on a device, where that is not known yet
     padding: Padding | None = None

@@ -43,6 +43,12 @@ def on_gradient(output: Tensor, receive: Receiver) -> list[Any]:
     return [_hook(output, from_view), _hook(base, from_base)]
 
 
+def node_of(output: Tensor) -> object:
+    """An object that is the same for outputs of one autograd node, and does not keep the graph alive."""
+    node: Any = output.grad_fn
+    return object() if node is None else node.metadata.setdefault("trackdiag node", object())
+
+
 def _plain_view(view: Tensor, base: Tensor) -> bool:
     return (
         view.dtype == base.dtype

@@ -25,13 +25,13 @@ class Thinned(list[Any]):
 
 
 class Known:
-    """What has been made of a pass's latest tensors.
-
-    A container returns what its last child did, and a residual sum gives its terms one gradient.
-    """
+    """What has been made of a pass's latest tensors, since a container often returns what its last child did."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, str], tuple[weakref.ref[Tensor], object, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
 
     def clear(self) -> None:
         self._known.clear()

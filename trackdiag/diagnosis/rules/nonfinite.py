@@ -138,6 +138,8 @@ class Nonfinite(BuiltInRule):
             what = "gradients" if with_nonfinite(report, "grad") else "updates"
             where, message = "", f"The {what} hold NaN or inf, and no watched module was seen to make it."
             advice = "Check the loss function, the targets, the model's own forward, and the optimizer's epsilon."
+            if "activation_budget_mb" in report.estimated.get("act", ""):
+                advice = f"Raise activation_budget_mb, since some outputs were read only in part. {advice}"
         evidence = {
             f"{signal} tensors affected": float(len(with_nonfinite(report, signal))) for signal in report.tensors
         }
