@@ -40,4 +40,4 @@ def _checksum(parameter: Tensor) -> object:
         return None
     if parameter.nbytes < _LEAST_BYTES:
         return None
-    return parameter.dtype, xxhash.xxh3_64_intdigest(parameter.detach().view(-1).view(torch.uint8).numpy())
+    return parameter.dtype, xxhash.xxh3_64_intdigest(parameter.detach().view(-1).view(torch.uint8).numpy().data)

@@ -17,6 +17,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, WholeStep
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
 from trackdiag.measurements.norm_layers import is_a_norm
+from trackdiag.reduce.spectrum import singular_values
 from trackdiag.torch_access import nested, torch_private
 
 _MOST_ROWS, _MOST_COLUMNS = 256, 4096
@@ -163,8 +164,5 @@ def _rank(features: Any) -> float:
     largest = np.abs(features).max()
     if not np.isfinite(largest) or largest == 0:
         return 0.0 if largest == 0 else np.nan
-    tall = features[:, features.any(0)] / largest  # dead units add nothing but time
-    tall = tall if len(tall) > tall.shape[1] else tall.T
-    # From the Gram matrix, which is several times quicker than an SVD. It loses only what is under 1e-8 of the largest.
-    sums = np.sqrt(np.linalg.eigvalsh(tall.T @ tall).clip(min=0))[::-1].cumsum()
+    sums = singular_values(features[:, features.any(0)] / largest)[::-1].cumsum()  # dead units add nothing but time
     return float(np.searchsorted(sums, 0.99 * sums[-1]) + 1)

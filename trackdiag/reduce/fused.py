@@ -24,7 +24,6 @@ from trackdiag.reduce.layout import KINDS, has_own_memory, in_memory_order, runs
 
 _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
 _STRETCHES = 6
-_LONGEST_RUN = 1 << 31  # the kernel counts pairs in 32 bits
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 _kernel: Callable[..., None] | None = None
@@ -59,20 +58,25 @@ def ready(waits: bool = False) -> bool:
     return _kernel is not None
 
 
+def is_loaded() -> bool:
+    return _kernel is not None
+
+
 def _load(may_compile: bool) -> Any:
     from numba.core import event
 
-    from trackdiag.reduce import kernel
+    from trackdiag.reduce import kernel, spectrum_kernel
 
     class Refuse(event.Listener):
         def on_start(self, started: Any) -> None:  # numba announces only what it did not find in its cache
-            if not may_compile and started.data["dispatcher"] is kernel.reduce_runs:
+            if not may_compile and started.data["dispatcher"] in (kernel.reduce_runs, spectrum_kernel.tridiagonal):
                 raise _NotCached
 
         def on_end(self, _: Any) -> None:
             pass
 
     with event.install_listener("numba:compile", Refuse()):
+        spectrum_kernel.tridiagonal.compile(spectrum_kernel.SIGNATURE)
         return kernel.reduce_runs.compile(kernel.SIGNATURE)
 
 
@@ -108,7 +112,7 @@ def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: 
     for owner, tensor in tensors:
         address, left, kind = tensor.data_ptr(), tensor.numel(), KINDS[tensor.dtype]
         while left:
-            size = min(left, room, _LONGEST_RUN)
+            size = min(left, room)
             owners.append(owner)
             table.append((address, size, kind))
             address, left, room = address + size * tensor.element_size(), left - size, room - size

@@ -1,6 +1,7 @@
 """The fused CPU kernel. It reads each value from memory once, and bins it while its block is still in cache.
 
-Run as a module, it compiles itself into numba's cache.
+Run as a module, it compiles itself into numba's cache. That cache does not notice a change to the files that this one
+imports, so touch this one after editing them.
 """
 
 import math
@@ -8,16 +9,15 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.extending import intrinsic
 
 from trackdiag.core.records import BINS
-from trackdiag.reduce.octave_kernel import SLOTS, count_block, move_to_row
+from trackdiag.reduce.octave_kernel import SLOTS, count_block, filled, move_to_row
 from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32, MAGNITUDES
+from trackdiag.reduce.tally_kernel import AT_ONCE, tally
 
 SIGNATURE = "void(int64[:, ::1], float64[:, ::1], boolean, float32[::1])"
 BLOCK = 4096
-_PAIRS_FROM = 8192  # values; below that, clearing and folding the table of pairs costs more than it saves
 _INFINITY_BITS = 0x7F800000
 _intrinsic: Any = intrinsic  # its functions lose their first argument
 _helper = numba.njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -29,17 +29,6 @@ def _pointer(_context: Any, _address: Any) -> Any:
         return builder.inttoptr(arguments[0], numba.core.cgutils.voidptr_t)
 
     return numba.types.voidptr(numba.types.int64), generate
-
-
-@_intrinsic
-def _prefetch(_context: Any, _address: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer, number = numba.core.cgutils.voidptr_t, ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
-
-    return numba.types.void(numba.types.int64), generate
 
 
 @_helper
@@ -82,32 +71,7 @@ def _grid(low: float, high: float, exponent: int) -> tuple[int, float]:
 @numba.njit(nogil=True, error_model="numpy")
 def _bin(values: Any, scale: Any, first: Any, index: Any) -> None:
     for i in range(len(values)):
-        # The mask keeps us inside the tables even if another thread writes to the tensor meanwhile.
-        index[i] = np.int32(np.floor(values[i] * scale) - first) & (BINS - 1)
-
-
-@_helper
-def _count_pairs(index: Any, pairs: Any, next_block: int) -> None:
-    """Counting is the slowest part, so one addition counts two values, and the next block is fetched meanwhile."""
-    half = len(index) // 2
-    left, right = index[:half], index[half : 2 * half]
-    for i in range(half):
-        left[i] = left[i] * BINS + right[i]
-    for line in range(half // 8):
-        _prefetch(next_block + 64 * line)
-        for i in range(8):
-            pairs[left[np.uint64(8 * line + i)]] += 1
-    for i in range(half - half % 8, half):
-        pairs[left[i]] += 1
-
-
-@_helper
-def _fold(pairs: Any, counts: Any) -> None:
-    for left in range(BINS):
-        for right in range(BINS):
-            counts[left] += pairs[left * BINS + right]
-            counts[right] += pairs[left * BINS + right]
-    pairs[:] = 0
+        index[i] = np.int32(np.floor(values[i] * scale) - first)
 
 
 @_helper
@@ -128,14 +92,13 @@ def _block(address: int, size: int, kind: int, halves: Any, scratch: Any) -> Any
 @numba.njit(nogil=True, cache=True, error_model="numpy")
 def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
     """Fill a zeroed row of `partials` for each (address, size, kind). `halves` maps float16's bits to its values."""
-    scratch, index = np.empty(BLOCK, np.float32), np.empty(BLOCK, np.uint16)
-    pairs, moved = np.zeros(BINS * BINS, np.uint32), np.empty(BINS)
-    words, slots = np.empty(BLOCK // 4, np.uint32), np.zeros(SLOTS, np.int64)
+    scratch, index, found = np.empty(BLOCK, np.float32), np.empty(BLOCK, np.int32), np.empty(AT_ONCE, np.int32)
+    moved, slots = np.empty(BINS), np.zeros(SLOTS, np.int64)
     for run in range(len(runs)):
         address, size, kind = runs[run, 0], runs[run, 1], runs[run, 2]
         counts = rows[run, COUNTS:MAGNITUDES]
         finite, zeros, mean, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
-        exponent, first, paired = -1022, 0.0, False
+        exponent, first = -1022, 0.0
         width = 4 if kind == FLOAT32 else 2
         for start in range(0, size, BLOCK):
             values = _block(address + start * width, min(BLOCK, size - start), kind, halves, scratch)
@@ -157,8 +120,6 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
                 if histograms and low == high:  # all values so far were equal, and had no bin
                     counts[int(np.floor(math.ldexp(low, -new_exponent)) - new_first)] = finite
                 elif histograms and finite and (new_exponent != exponent or new_first != first):
-                    if paired:
-                        _fold(pairs, counts)
                     moved[:] = 0
                     for old in range(BINS):
                         if counts[old]:
@@ -175,22 +136,19 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
             mean += (block_mean - mean) * (len(values) / total)
             finite, zeros = total, zeros + block_zeros
 
+            ahead, third = address + (start + BLOCK) * width, BLOCK * 4 // 3
             if histograms:
-                count_block(values.view(np.uint32), block_zeros, max(-lowest, highest), words, slots)
+                count_block(values.view(np.uint32), block_zeros, max(-lowest, highest), index, found, slots, ahead)
             if histograms and low < high:
-                bins = index[: len(values)]
                 if -126 < exponent <= 0:  # float32 is then exact, and twice as wide
-                    _bin(values, np.float32(math.ldexp(1.0, -exponent)), np.float32(first), bins)
+                    _bin(values, np.float32(math.ldexp(1.0, -exponent)), np.float32(first), index)
                 else:
-                    _bin(values, math.ldexp(1.0, -exponent), first, bins)
-                counted = len(bins) - len(bins) % 2 if size >= _PAIRS_FROM else 0
-                if counted:
-                    _count_pairs(bins, pairs, address + (start + BLOCK) * width)
-                    paired = True
-                for i in range(counted, len(bins)):
-                    counts[bins[i]] += 1
-        if paired:
-            _fold(pairs, counts)
+                    _bin(values, math.ldexp(1.0, -exponent), first, index)
+                groups = filled(index, len(values))
+                for half in range(BINS // AT_ONCE):
+                    tally(index.ctypes.data, groups, half * AT_ONCE, found.ctypes.data, ahead + (half + 1) * third)
+                    for i in range(AT_ONCE):
+                        counts[half * AT_ONCE + i] += found[i]
         if histograms:
             move_to_row(slots, rows[run, MAGNITUDES:])
         rows[run, COUNT] = size
@@ -210,6 +168,6 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
 
 
 if __name__ == "__main__":
-    from trackdiag.reduce import kernel  # under its own name, which is the cache's key
+    from trackdiag.reduce import fused  # which imports this module under its own name, and that is the cache's key
 
-    kernel.reduce_runs.compile(SIGNATURE)
+    fused.ready(waits=True)
