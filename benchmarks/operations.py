@@ -9,6 +9,7 @@ import collections
 import contextlib
 import os
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -71,15 +72,44 @@ def counted(device):
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
         with count:
             yield count.of
-        count.of["waits"] += sum("synchroniz" in str(warning.message) for warning in told)
+        count.of["waits"] += sum("synchroniz" in str(own.message) and own.filename.startswith(OURS) for own in told)
+
+
+def gpt2(width):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    narrow = {"n_embd": width, "vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0} if width else {}
+    return GPT2LMHeadModel(GPT2Config(use_cache=False, **narrow))
+
+
+def host_times():
+    """The seconds of an unwatched step and of a sample, where the tensors are so small that nearly all is Python's."""
+
+    class Kernel:
+        def __getitem__(self, _):
+            return lambda _, rows, *more, **__: np.copyto(rows.numpy(), partials.constant(1.0, 1))
+
+    def step(model, optimizer):
+        tokens, began = torch.randint(1000, (2, 8)), time.perf_counter()
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        seconds = time.perf_counter() - began
+        monitor.flush()
+        return seconds
+
+    os.environ["TRACKDIAG_REDUCER"] = "triton"
+    pairs = [(model := gpt2(12), torch.optim.AdamW(model.parameters())) for _ in range(2)]
+    with (
+        mock.patch.multiple(in_place, _kernel=Kernel, works=lambda *_: True),
+        trackdiag.watch(model, every=1, run=False, rules=False, dir="host", strict=True) as monitor,
+    ):
+        return np.median([[step(*pair) for pair in pairs] for _ in range(40)], axis=0)
 
 
 def of_a_step(device, reducer, micro_batches=1, **options):
     """The counts in a sample, and in the step after it."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    narrow = {"n_embd": 96, "vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0} if device == "cpu" else {}
-    model = GPT2LMHeadModel(GPT2Config(use_cache=False, **narrow)).to(device)
+    model = gpt2(96 if device == "cpu" else None).to(device)
     optimizer, found = torch.optim.AdamW(model.parameters()), []
     os.environ["TRACKDIAG_REDUCER"] = reducer
     with trackdiag.watch(
@@ -106,6 +136,9 @@ def report(device):
             sample, other = of_a_step(device, reducer, **options)
             counts = (f"{what} {sample[what]:6,}, {other[what]}" for what in ("operations", "launches", "waits"))
             print(f"  {reducer:8} {name:16} {'   '.join(counts)}", flush=True)
+    if device == "cpu" and in_place.is_installed():
+        plain, sampled = host_times()
+        print(f"  on the host, a step takes {1e3 * plain:.0f} ms, and a sample adds {1e3 * (sampled - plain):.0f} ms")
 
 
 if __name__ == "__main__":

@@ -42,9 +42,20 @@ class _Listing:
     parents: dict[str, tuple[nn.Module, ...]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
     children: dict[int, tuple[nn.Module, dict[str, nn.Module | None]]] = field(default_factory=dict)
+    members: list[tuple[nn.Module, list[object] | None]] = field(default_factory=list)  # of wrappers too
+
+    @property
+    def is_current(self) -> bool:
+        """Whether a new walk would find the same, which takes a tenth as long to tell."""
+        return bool(self.members) and all(
+            own is not None and own == torch_private.members(m) for m, own in self.members
+        )
 
     def walk(self, module: nn.Module, prefix: str, parents: tuple[nn.Module, ...], seen: set[int]) -> None:
-        module = unwrap(module)
+        self.members.append((module, torch_private.members(module)))
+        if (inner := _wrapped(module)) is not None:
+            self.walk(inner, prefix, parents, seen)
+            return
         parents = (*parents, module)
         self.children[id(module)] = module, dict(torch_private.children(module).items())
         for name, parameter in module.named_parameters(recurse=False):
@@ -95,6 +106,8 @@ class Layers:
         return self._listing.parents
 
     def refresh(self) -> None:
+        if self._listing.is_current:
+            return
         listing = _Listing()
         listing.walk(self.root, "", (), set())
         if listing.names != self._listing.names:

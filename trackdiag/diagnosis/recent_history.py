@@ -14,6 +14,7 @@ from trackdiag.core.metrics import values_of
 from trackdiag.core.notices import InputError
 from trackdiag.core.observations import Observation
 from trackdiag.core.records import Report, Series, loss_key
+from trackdiag.diagnosis.per_report import once_per_report
 
 FIRST_REPORTS, LAST_REPORTS = 7, 9
 FIRST_VALUES, LAST_VALUES = 50, 1000
@@ -101,7 +102,7 @@ class RecentHistory:
             metric: The name of a metric, such as "dead_units". One that the run does not measure is an error, so
                 that a misspelt name cannot leave a rule silent.
         """
-        values = values_by_layer(self.reports[-1], metric) if self.reports else {}
+        values = dict(values_by_layer(self.reports[-1], metric)) if self.reports else {}
         if not values and metric not in self.metrics:
             measured = ", ".join(sorted(self.metrics)) or "none"
             raise InputError(f"this run does not measure the metric {metric!r}. Its metrics are: {measured}")
@@ -161,6 +162,7 @@ def of_a_policy(keys: Iterable[str]) -> bool:
     return any(key.startswith(("policy/", "episode/")) for key in keys)
 
 
+@once_per_report
 def values_by_layer(report: Report, name: str) -> dict[str, float]:
     """A report's scalars `<name>/<layer>` by layer, in forward order."""
     found = values_of(name, report.scalars)

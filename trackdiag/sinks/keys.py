@@ -14,6 +14,7 @@ import numpy as np
 
 from trackdiag.core.clock import MEASURED_AT
 from trackdiag.core.groups import grouped_series
+from trackdiag.core.magnitudes import octaves_in_use
 from trackdiag.core.metrics import place_of
 from trackdiag.core.names import UNSAFE, fingerprint, shortened
 from trackdiag.core.notices import Notices
@@ -113,23 +114,22 @@ class Keys:
     def _log_histograms(self, signal: str, table: StatsTable) -> Iterator[tuple[str, Any, Any]]:
         """Only where they are needed, since encoding histograms is most of what a small model's sample costs."""
         # A tensor that has had one keeps it, so that its chart has no gaps.
-        self._on_a_log_axis.update((signal, table.names[row]) for row in np.flatnonzero(hard_to_read(table)))
-        for row, name in enumerate(table.names):
-            if (signal, name) in self._on_a_log_axis and table.tops[row]:
-                yield self.key(f"{signal}_log_hist", name), *in_log10(table.tops[row], table.octaves[row])
+        self._on_a_log_axis.update((signal, table.names[row]) for row in np.flatnonzero(hard_to_read(table)).tolist())
+        rows = zip(table.names, table.tops.tolist(), table.octaves, octaves_in_use(table.octaves).tolist(), strict=True)
+        for name, top, octaves, used in rows:
+            if top and (signal, name) in self._on_a_log_axis:
+                yield self.key(f"{signal}_log_hist", name), *in_log10(top, octaves[:used])
 
     def histograms(self, report: Report) -> Iterator[tuple[str, Any, Any]]:
         """(key, counts, edges)"""
         for signal, whole in report.tensors.items():
             table = self._sent(signal, whole)
-            rows = zip(table.names, table.grids[:, 2].tolist(), table.counts, table.edges(), strict=True)
-            for name, bins, counts, edges in rows:
+            used = table.grids[:, 2].astype(int).tolist()
+            for name, bins, counts, edges in zip(
+                table.names, used, table.counts.tolist(), table.edges().tolist(), strict=True
+            ):
                 if bins:
-                    yield (
-                        self.key(f"{signal}_hist", name),
-                        counts[: int(bins)].tolist(),
-                        edges[: int(bins) + 1].tolist(),
-                    )
+                    yield self.key(f"{signal}_hist", name), counts[:bins], edges[: bins + 1]
             yield from self._log_histograms(signal, table)
         for name, scores in report.attributions.items():
             # One bucket for each feature, or for each run of neighbours where there are too many.

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from trackdiag.core.magnitudes import octaves_in_use
 from trackdiag.core.records import StatsTable
 
 CROWDED = 0.6  # of a tensor's non-zero values, in two neighbouring bins
@@ -26,6 +25,6 @@ def hard_to_read(table: StatsTable) -> np.ndarray:
 
 
 def in_log10(top: float, octaves: np.ndarray) -> tuple[list[int], list[float]]:
-    """One row's counts, and their edges as log10 of the magnitude. A bin that starts at zero gets one octave."""
-    used = int(octaves_in_use(octaves[None])[0])
-    return octaves[:used][::-1].tolist(), (math.log10(top) + math.log10(2) * np.arange(1 - used, 2)).tolist()
+    """The counts of the octaves in use, and their edges as log10. A bin that starts at zero gets one octave."""
+    highest, step = math.log10(top), math.log10(2)
+    return octaves[::-1].tolist(), [highest + step * octave for octave in range(1 - len(octaves), 2)]

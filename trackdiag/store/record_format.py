@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sqlite3
 import urllib.parse
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"TrkD", "big")
 TABLES_BY_STEP = ("reports", "stats", "scalars", "logged", "attributions", "notes", "findings", "checkpoints")
 BUSY_SECONDS = 60.0  # for which a reader waits for a commit to end
+_ROWS_AT_ONCE = 256
 
 # The first release wrote no such table and never looks at one, so the format's version is the same with it or without.
 # When that release cuts a record back, the trigger keeps old counts from being paired with new statistics.
@@ -115,7 +117,13 @@ def insert(connection: sqlite3.Connection, table: str, rows: Sequence[Sequence[A
         if table == "magnitudes" and not connection.execute(HAS_MAGNITUDES).fetchall():
             for statement in _MAGNITUDES:  # inside the rows' own transaction, which already has the file's lock
                 connection.execute(statement)
-        connection.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
+        # Many rows to a statement, since this thread gives up the GIL at each one, and must then get it back.
+        places = f"({','.join('?' * len(rows[0]))})"
+        most = min(_ROWS_AT_ONCE, connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
+        for start in range(0, len(rows), most):
+            some = rows[start : start + most]
+            statement = f"INSERT OR REPLACE INTO {table} VALUES {','.join([places] * len(some))}"
+            connection.execute(statement, list(itertools.chain.from_iterable(some)))
 
 
 def cut(connection: sqlite3.Connection, step: int) -> None:

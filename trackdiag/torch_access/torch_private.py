@@ -17,12 +17,14 @@ from torch.utils import _python_dispatch
 
 from trackdiag.torch_access import call_hook
 
+_Module = torch.nn.Module
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
 _graph_task_id = getattr(torch._C, "_current_graph_task_id", None)
 _keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
 _is_full_backward = getattr(torch.autograd, "_is_checkpoint_valid", None)
 _is_transformed = getattr(torch._C._functorch, "is_functorch_wrapped_tensor", None)
-_no_dispatch_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
+_count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
+_disable_dispatch_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
 _no_function_modes = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 _no_autocast = getattr(torch._C, "_DisableAutocast", contextlib.nullcontext)
 _step_wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -62,6 +64,11 @@ def backward_is_full() -> bool:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` belongs to `vmap`, `torch.func.grad` or their kin, and so has no values of its own."""
     return _is_transformed is not None and _is_transformed(tensor)
+
+
+def _no_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """There is seldom one, and turning none off takes longer than reducing a small tensor."""
+    return _disable_dispatch_modes() if _count_dispatch_modes() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -129,6 +136,18 @@ def steps_on_stack() -> int:
 def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
     """The module's own table of its children, which is far quicker to compare than `named_children()`."""
     return getattr(module, "_modules", {})
+
+
+def members(module: torch.nn.Module) -> list[object] | None:
+    """The names and ids of its own parameters and children, or None if it lists them in a way of its own."""
+    kind, found = type(module), list[object]()
+    if kind.named_parameters is not _Module.named_parameters or kind.named_children is not _Module.named_children:
+        return None
+    for table in (getattr(module, "_parameters", None), getattr(module, "_modules", None)):
+        if not isinstance(table, dict):
+            return None
+        found += (*table, *map(id, table.values()))
+    return found
 
 
 def uncompiled(function: Any) -> Any:

@@ -37,13 +37,15 @@ def _witnesses(early: dict[str, Partial]) -> set[str]:
     # On a device, reading is cheap. A sparse gradient has a row of zeros on the host all the same.
     if not all(isinstance(row, np.ndarray) for partial in early.values() for row in partial):
         return set(early)
+    small = {name for name, row in rows.items() if row[COUNT] <= _SMALL}
+    if len(small) == len(rows):
+        return small
     whole: dict[str, Any] = {name: early[name] for name in rows}
     values = {name: max(max(-row[MIN], row[MAX]) for row in own) for name, own in whole.items()}
     norms = {
         name: math.hypot(*(row[COUNT] ** 0.5 * math.hypot(row[MEAN], row[STD]) for row in own))
         for name, own in whole.items()
     }
-    small = {name for name, row in rows.items() if row[COUNT] <= _SMALL}
     return small | {max(sizes, key=sizes.__getitem__) for sizes in (values, norms) if sizes}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trackdiag.core.records import Report, spoken
+from trackdiag.diagnosis.per_report import once_per_report
 from trackdiag.diagnosis.recent_history import RecentHistory, values_by_layer
 
 LEARNT = 0.5  # a model counts as learning once its loss has fallen by this share of its first value
@@ -55,6 +56,7 @@ def is_learning(history: RecentHistory, share: float = LEARNT) -> bool:
     return (history.progress() or 0) >= share
 
 
+@once_per_report
 def gradient_profile(report: Report) -> dict[str, float]:
     """The size of the gradient that reaches each layer with weights, in forward order.
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trackdiag.core.records import Finding, Report, spoken
+from trackdiag.diagnosis.per_report import once_per_report
 from trackdiag.diagnosis.recent_history import RecentHistory
 from trackdiag.diagnosis.rules.base import STALLED, BuiltInRule, threshold
 from trackdiag.diagnosis.rules.progress import chance, trend
@@ -20,6 +21,7 @@ _KEEP_FLOAT32 = "Keep the weights in float32, and use autocast for the forward p
 _LEAST_VALUES = 64  # leaves out most biases and gains, which start at zero or one
 
 
+@once_per_report
 def _weight_ratios(report: Report) -> dict[str, float]:
     """The update ratio of each weight tensor that got a gradient and has an optimizer."""
     grads = report.tensors.get("grad")
@@ -29,9 +31,10 @@ def _weight_ratios(report: Report) -> dict[str, float]:
     ratios = report.update_ratios()
     names = (name for name, moves in zip(grads.names, moving.tolist(), strict=True) if moves and name in ratios)
     held = (name for name in names if f"outside_optimizer/{name.rpartition('.')[0]}" not in report.scalars)
-    return {name: ratios[name] for name in held if not name.endswith("bias") and np.isfinite(ratios[name])}
+    return {name: ratios[name] for name in held if not name.endswith("bias") and math.isfinite(ratios[name])}
 
 
+@once_per_report
 def _median_ratio(report: Report) -> float:
     ratios = list(_weight_ratios(report).values())
     return _median(ratios) if ratios else np.nan

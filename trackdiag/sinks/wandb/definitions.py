@@ -38,6 +38,10 @@ class Definitions:
         self._without_an_axis: set[str] = set()
         self._hidden_by_name = 0
 
+    def lacking(self, keys: Iterable[str], axis: int) -> list[str]:
+        """Those that have no x axis yet, or an earlier one."""
+        return [key for key in keys if self._axis_of.get(key, -1) < axis]
+
     def define(self, key: str, axis: int, hidden: bool) -> None:
         if axis <= self._axis_of.get(key, -1):
             return

@@ -120,7 +120,8 @@ class RowWriter:
         if not commit:  # the user may yet log these keys, on rows that have no step of ours to draw them against
             self.definitions.note_user_keys(map(dashboard_key, logged))
         hidden = [part.hidden for part in parts if part.hidden]
-        for key, value in row.items():
+        for key in self.definitions.lacking(row, of_samples):
+            value = row[key]
             if key in logged:
                 if commit:
                     self.definitions.define(key, 0 if key == TRANSITIONS else of_logged, hidden=False)
