@@ -15,6 +15,7 @@ import torch
 
 import trackdiag
 from benchmarks.models import MODELS
+from benchmarks.operations import device_argument
 from benchmarks.overhead import Contender, race
 from benchmarks.scratch import scratch
 from trackdiag.measurements.catalog import BUILT_IN, DEFAULTS, HOOKS
@@ -81,7 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["mlp", "cnn", "encoder-1.2M"], help=", ".join(MODELS))
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", type=device_argument)
     options, spent = parser.parse_args(), collections.Counter()
     time_the_hooks(spent)
     with scratch() as options.scratch:

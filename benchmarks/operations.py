@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import trackdiag
 from benchmarks.scratch import scratch
-from trackdiag.reduce import in_place, partials
+from trackdiag.reduce import partials, triton_reducer
 from trackdiag.torch_access import torch_private
 
 OURS = str(Path(trackdiag.__file__).parent)
@@ -46,7 +46,7 @@ class Count(TorchDispatchMode):
 
 @contextlib.contextmanager
 def counted(device):
-    count, kernel, cpu = Count(), in_place._kernel, torch.Tensor.cpu
+    count, kernel, cpu = Count(), triton_reducer._kernel, torch.Tensor.cpu
 
     class Kernel:
         def __getitem__(self, grid):
@@ -61,11 +61,11 @@ def counted(device):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch_private, "_no_dispatch_modes", contextlib.nullcontext))
-        stack.enter_context(mock.patch.object(in_place, "_kernel", Kernel))
+        stack.enter_context(mock.patch.object(triton_reducer, "_kernel", Kernel))
         told = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
         if device == "cpu":
-            stack.enter_context(mock.patch.object(in_place, "works", lambda *_: True))
+            stack.enter_context(mock.patch.object(triton_reducer, "works", lambda *_: True))
             stack.enter_context(mock.patch.object(torch.Tensor, "cpu", lambda t: count.of.update(["waits"]) or cpu(t)))
         else:
             torch.cuda.set_sync_debug_mode("warn")
@@ -101,7 +101,7 @@ def host_times():
     os.environ["TRACKDIAG_REDUCER"] = "triton"
     pairs = [(model := gpt2(12), torch.optim.AdamW(model.parameters())) for _ in range(2)]
     with (
-        mock.patch.multiple(in_place, _kernel=Kernel, works=lambda *_: True),
+        mock.patch.multiple(triton_reducer, _kernel=Kernel, works=lambda *_: True),
         trackdiag.watch(model, every=1, run=False, rules=False, dir="host", strict=True) as monitor,
     ):
         return np.median([[step(*pair) for pair in pairs] for _ in range(40)], axis=0)
@@ -126,23 +126,37 @@ def of_a_step(device, reducer, micro_batches=1, **options):
     return found[-2:]
 
 
+def device_argument(name):
+    """The CPU, or a GPU on which the Triton kernel works, since the figures would otherwise be the torch path's."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return name
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise argparse.ArgumentTypeError(f"it must be cpu, or a CUDA device that this torch can use, not {name}")
+    torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
+    if not (triton_reducer.is_installed() and triton_reducer.works(device, torch.float32, True)):
+        raise argparse.ArgumentTypeError("Triton is not installed, or its kernel does not work on this device")
+    print(f"on {torch.cuda.get_device_name()}")
+    return name
+
+
 def report(device):
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     cases = {"the defaults": {}, "4 micro-batches": {"micro_batches": 4}, "measure=False": {"measure": False}}
     print("\nadded to a sample of GPT-2's 148 tensors, and to the step after it")
-    for reducer in ("batched", "triton")[: 1 + in_place.is_installed()]:
+    for reducer in ("batched", "triton")[: 1 + triton_reducer.is_installed()]:
         for name, options in cases.items():
             sample, other = of_a_step(device, reducer, **options)
             counts = (f"{what} {sample[what]:6,}, {other[what]}" for what in ("operations", "launches", "waits"))
             print(f"  {reducer:8} {name:16} {'   '.join(counts)}", flush=True)
-    if device == "cpu" and in_place.is_installed():
+    if device == "cpu" and triton_reducer.is_installed():
         plain, sampled = host_times()
         print(f"  on the host, a step takes {1e3 * plain:.0f} ms, and a sample adds {1e3 * (sampled - plain):.0f} ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", type=device_argument)
     with scratch():
         report(parser.parse_args().device)

@@ -160,7 +160,7 @@ def compare(title, names, build, options, batch, optimizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", type=operations.device_argument)
     parser.add_argument(
         "--seconds", type=float, default=15, help="to spend on each comparison, if it has nine rounds by then"
     )

@@ -10,7 +10,7 @@ from torch import nn
 
 import trackdiag
 from tests.support.one_step import one_step
-from trackdiag.measurements import stacking
+from trackdiag.measurements import stacking, subsampling
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.sampled_from([1, 2])), max_size=30), st.randoms())
@@ -71,3 +71,34 @@ def test_similarity_is_of_the_output_before_a_later_layer_writes_over_it():
         model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(inplace), nn.Linear(16, 16))
         reports.append(one_step(model, lambda m: m(inputs).sum(), torch.optim.SGD(model.parameters(), 0.1)))
     assert reports[0].scalars["sample_similarity/0"] == reports[1].scalars["sample_similarity/0"]
+
+
+@pytest.mark.parametrize("hook", ["on_forward", "before_step", "on_step"])
+def test_the_random_draws_of_a_users_function_are_undone(hook):
+    class Draws(trackdiag.Measurement):
+        metrics = (trackdiag.Metric("drawn", "A number."),)
+
+    setattr(Draws, hook, lambda *_: lambda: {"drawn": torch.rand(())})
+    model = nn.Sequential(nn.Linear(1, 1))
+    before = torch.get_rng_state()
+    found = one_step(model, lambda m: m(torch.ones(1)).sum(), torch.optim.SGD(model.parameters()), measure=[Draws()])
+    assert any(key.startswith("drawn/") for key in found.scalars) and torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_users_function_that_writes_to_a_weight_is_named():
+    class Writes(trackdiag.Measurement):
+        metrics = (trackdiag.Metric("written", "A number."),)
+
+        def on_step(self, param):
+            return lambda: {"written": param.value.abs_().sum()}
+
+    model = nn.Sequential(nn.Linear(1, 1))
+    with pytest.raises(RuntimeError, match=r"wrote in place to param\.value"):
+        one_step(model, lambda m: m(torch.ones(1)).sum(), torch.optim.SGD(model.parameters()), measure=[Writes()])
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_what_waits_of_a_channels_last_weight_does_not_keep_a_whole_copy_of_it(exact):
+    weight = torch.randn(130, 250, 3, 3).to(memory_format=torch.channels_last)
+    waiting = [own for (own,) in subsampling.pieces((weight,), exact) if own.numel() <= stacking._LARGE]
+    assert len(waiting) == (not exact) and all(own.untyped_storage().nbytes() == own.nbytes for own in waiting)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -217,3 +218,39 @@ def test_activations_beyond_their_budget_are_estimated_and_say_so(reducer, monke
             ours.counts.sum(1) == ours.column("count")
         ).all()
         np.testing.assert_allclose(ours.column("rms"), theirs.column("rms"), rtol=0.15)
+
+
+@pytest.fixture
+def backward_on_its_own_thread(monkeypatch):
+    """As it is on a GPU."""
+    run = torch.autograd._engine_run_backward
+    with ThreadPoolExecutor(1) as thread:
+        monkeypatch.setattr(
+            torch.autograd, "_engine_run_backward", lambda *a, **k: thread.submit(run, *a, **k).result()
+        )
+        yield
+
+
+def test_the_checks_follow_the_training_thread_when_optimizers_step_inside_backward(backward_on_its_own_thread, capsys):
+    model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3))
+    optimizers = {own: torch.optim.SGD([own], lr=0.05) for own in model.parameters()}
+    for own in model.parameters():
+        own.register_post_accumulate_grad_hook(lambda own: optimizers[own].step() or optimizers[own].zero_grad())
+    with trackdiag.watch(model, dir="run", strict=True) as monitor:
+        for step in range(30):
+            x = torch.randn(32, 6)
+            nn.functional.cross_entropy(model.train()(x), x[:, :3].argmax(1)).backward()
+            if step == 19:
+                with torch.no_grad():
+                    monitor.log({"val/loss": model.eval()(x).square().mean()})
+    checked = capsys.readouterr().err.partition("Checked:")[2].partition("Not checked:")[0]
+    assert "mixing between examples" in checked and "training and eval modes" in checked
+
+
+def test_the_rows_of_a_micro_batchs_gradients_are_let_go_at_the_next(monkeypatch):
+    monkeypatch.setenv("TRACKDIAG_REDUCER", "batched")
+    with trackdiag.watch(model := mlp(), dir="run", signals="grad", strict=True) as monitor:
+        for _ in range(4):
+            model(torch.randn(4, 6)).sum().backward()
+        assert [bool(one.gradients) for one in monitor._sampler._pass_hooks.backward.passes] == [False] * 3 + [True]
+        torch.optim.SGD(model.parameters()).step()

@@ -13,9 +13,9 @@ from tests.conformance import loops
 from tests.conformance.oracle import check
 from tests.support.toy import python
 from trackdiag import reduce
-from trackdiag.reduce import in_place, partials, plain
+from trackdiag.reduce import partials, plain, triton_reducer
 
-pytestmark = pytest.mark.skipif(not in_place.is_installed(), reason="needs Triton")
+pytestmark = pytest.mark.skipif(not triton_reducer.is_installed(), reason="needs Triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -23,12 +23,12 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16
 @pytest.fixture(autouse=True)
 def on_triton(monkeypatch):
     monkeypatch.setenv("TRACKDIAG_REDUCER", "triton")
-    monkeypatch.setattr(in_place, "_broken", set())
+    monkeypatch.setattr(triton_reducer, "_broken", set())
 
 
 def assert_as_on_the_cpu(*tensors):
     found = reduce.reduce(tensors, True)
-    assert all(type(rows[0].block) is in_place._Rows for rows in found)
+    assert all(type(rows[0].block) is triton_reducer._Rows for rows in found)
     reduce.to_host(found)
     for tensor, rows in zip(tensors, found, strict=True):
         ours, theirs = (partials.summarise({"x": own}, True) for own in (rows, plain.reduce([tensor.cpu()], True)[0]))
@@ -50,7 +50,7 @@ def test_any_spread_on_any_mean(dtype, mean, power, size, has_faults):
 
 
 def test_many_tensors_of_any_strides_and_types_take_one_launch_for_each_type(monkeypatch):
-    monkeypatch.setattr(in_place, "RUN", 1024)  # so that a small tensor has several runs
+    monkeypatch.setattr(triton_reducer, "RUN", 1024)  # so that a small tensor has several runs
     big = torch.randn(3, 41, 29, device=DEVICE)
     dense = [big, big.permute(2, 0, 1), big.flatten()[1:], big[0, 0, 0], 1e4 + 1e-3 * big, big.bfloat16(), big.half()]
     odd = [[7.0] * 5, [0.0] * 3, [math.nan, math.inf], [-3e38, 3e38], [-1e-45, 0, 3e38], [1e-45, 3e-45]]
@@ -63,14 +63,14 @@ def test_many_tensors_of_any_strides_and_types_take_one_launch_for_each_type(mon
 
 @pytest.mark.parametrize("fault", ["differ", "could not be compiled"])
 def test_a_kernel_that_fails_its_check_gives_one_warning_and_right_results(fault, monkeypatch, request):
-    launch = in_place._launch
+    launch = triton_reducer._launch
 
     def faulty(tensors, histograms):
         return launch([2 * tensor for tensor in tensors], histograms) if fault == "differ" else 1 / 0
 
-    monkeypatch.setattr(in_place, "_launch", faulty)
-    in_place.works.cache_clear()
-    request.addfinalizer(in_place.works.cache_clear)
+    monkeypatch.setattr(triton_reducer, "_launch", faulty)
+    triton_reducer.works.cache_clear()
+    request.addfinalizer(triton_reducer.works.cache_clear)
     with pytest.warns(trackdiag.TrackdiagWarning, match=fault) as told:
         found = [reduce.reduce([torch.arange(5, dtype=dtype, device=DEVICE)], True)[0] for dtype in DTYPES]
     reduce.to_host(found)
@@ -89,7 +89,7 @@ def test_it_compiles_for_nvidias_and_amds_gpus(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from trackdiag.reduce.in_place import BLOCK, WARPS
+from trackdiag.reduce.triton_reducer import BLOCK, OPTIONS
 from trackdiag.reduce.triton_kernel import reduce_runs
 for target, binary in ((("cuda", 86, 32), "cubin"), (("cuda", 90, 32), "cubin"), (("hip", "gfx942", 64), "hsaco")):
     for kind, histograms in ((0, True), (1, True), (2, False)):
@@ -97,6 +97,6 @@ for target, binary in ((("cuda", 86, 32), "cubin"), (("cuda", 90, 32), "cubin"),
         types = {"runs": "*i64", "rows": "*fp64", "start": "i64", "total": "i64", "length": "i64"}
         types |= dict.fromkeys(fixed, "constexpr")
         source = triton.compiler.ASTSource(reduce_runs, types, fixed)
-        print(len(triton.compile(source, GPUTarget(*target), {"num_warps": WARPS}).asm[binary]) > 0)
+        print(len(triton.compile(source, GPUTarget(*target), OPTIONS).asm[binary]) > 0)
 """
     assert python("-c", code, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).stdout.split() == ["True"] * 9

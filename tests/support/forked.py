@@ -15,7 +15,9 @@ from tests.support.toy import environment
 
 _context = multiprocessing.get_context("forkserver")
 # Not wandb, whose import makes a temporary folder that the first process to exit would remove.
-_context.set_forkserver_preload(["torch._dynamo", "altair", "hydra", "sklearn.datasets", "trackdiag.reduce.kernel"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "altair", "hydra", "sklearn.datasets", "trackdiag.reduce.fused_kernel"]
+)
 
 
 def _main(arguments, folder, variables, streams, charts):

@@ -14,7 +14,7 @@ from torch import nn
 
 import trackdiag
 from trackdiag import reduce
-from trackdiag.reduce import in_place
+from trackdiag.reduce import triton_reducer
 from trackdiag.reduce.partials import summarise
 
 STEPS = 4
@@ -51,7 +51,7 @@ def reducer() -> str:
         raise Fault(f"it gives a mean of {stats.mean} and a std of {stats.std}, for {exact.mean()} and {exact.std()}")
     if stats.histogram is None or (np.histogram(exact, stats.histogram.edges)[0] != stats.histogram.counts).any():
         raise Fault("its histogram differs from numpy's")
-    if used is reduce.TRITON and not in_place.works(values.to(_device()).device, values.dtype, True):
+    if used is reduce.TRITON and not triton_reducer.works(values.to(_device()).device, values.dtype, True):
         raise Fault("the Triton kernel failed its check, so the slower batched reducer is used")
     name = used.name
     slow = name == "plain" and importlib.util.find_spec("numba") is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from trackdiag.core.notices import InputError
 from trackdiag.measurements.arguments import LossCall, ModuleCall, ParameterStep, Weights
 from trackdiag.measurements.base import Measurement
+from trackdiag.measurements.values import WEIGHT_HOOKS
 from trackdiag.torch_access import isolation, nested, torch_private
 
 _FORWARD_VALUES = ("output", "args", "kwargs", "padded", "is_dense", "input", "returned")
@@ -53,15 +55,24 @@ def run_hook(measurement: Measurement, hook: str, arguments: Sequence[Any], keyw
     if measurement.pure:
         return function(first, *rest, **keywords)
     given = [
-        (label, tensor, torch_private.version(tensor))
+        found
         for name, argument in (*zip(_ARGUMENTS[hook], arguments, strict=True), *keywords.items())
-        for label, tensor in _tensors(name, argument)
+        for found in _tensors(name, argument)
     ]
+    returned = _guarded(function, given, first, *rest, **keywords)
+    # To go on checking a pass's tensors until the step would be to keep them all.
+    return (
+        functools.partial(_guarded, returned, given if hook in WEIGHT_HOOKS else []) if callable(returned) else returned
+    )
+
+
+def _guarded(function: Callable[..., Any], given: list[tuple[str, Tensor]], /, *arguments: Any, **keywords: Any) -> Any:
+    versions = [torch_private.version(tensor) for _, tensor in given]
     try:
         with isolation.random_state_restored():
-            return function(first, *rest, **keywords)
+            return function(*arguments, **keywords)
     finally:  # even if it went on to raise, since this is the graver news
-        for label, tensor, version in given:
+        for (label, tensor), version in zip(given, versions, strict=True):
             if torch_private.version(tensor) != version:
                 raise RuntimeError(
                     f"it wrote in place to {label}, so training was changed, unless that tensor was a copy. "

@@ -73,8 +73,7 @@ class Plasticity(Measurement):
     def before_step(self, param: Weights) -> Callable[[], Values] | None:
         if not self._exact and param.value.ndim < 2:
             return None
-        values, source = subsampling.flat(param.value), [*param.shard, param.value.numel()]
-        now = subsampling.spaced(values, _MOST_KEPT).float()
+        now, source = subsampling.spaced(param.value, _MOST_KEPT).float(), [*param.shard, param.value.numel()]
         origin = self._origins.get(param.name)
         if origin is None or (origin.source != source and not any(param.shard)):
             self._began_late |= origin is not None  # the layer has been resized, or sharded in another way
@@ -86,7 +85,7 @@ class Plasticity(Measurement):
         sums, notes = self._distances(now, origin.values), {}
         if self._began_late:
             notes["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
-        elif len(now) < len(values) or (param.shard and self._resumed):
+        elif len(now) < subsampling.count(param.value) or (param.shard and self._resumed):
             notes["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
         return lambda: {**dict(zip(("moved", "first"), sums(), strict=True)), **notes}
 

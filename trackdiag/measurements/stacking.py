@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trackdiag.reduce.device_rows import is_on_a_side_stream
+
 _MOST_WAITING = 1 << 20  # values, in all of one function's stacks
-_LARGE = 1 << 18  # values in one call's tensors, beyond which the copy into a stack would cost more than it saves
+_LARGE = 1 << 17  # values in one call's tensors, beyond which the copy into a stack would cost more than it saves
 _lock = threading.RLock()
 
 Function = Callable[..., Sequence[Tensor]]
@@ -38,13 +40,15 @@ class Stacked:
 
     def __call__(self, *arguments: Any) -> Later:
         key = tuple((own.shape, own.dtype, own.device) if isinstance(own, Tensor) else own for own in arguments)
-        size = sum(own.numel() for own in arguments if isinstance(own, Tensor))
+        tensors = [own for own in arguments if isinstance(own, Tensor)]
+        size = sum(map(Tensor.numel, tensors))
+        if size > _LARGE or is_on_a_side_stream(tensors[0]):
+            results = [result[0] for result in self._function(*map(_stacked, zip(arguments, strict=True)))]
+            return lambda: results
         with _lock:
             if (stack := self._open.get(key)) is None or not stack.waiting:
                 stack = self._open[key] = _Stack(self._function)
             place = stack.add(arguments, size)
-            if size > _LARGE:
-                stack.run()
             while sum(own.size for own in self._open.values()) > _MOST_WAITING:
                 max(self._open.values(), key=lambda own: own.size).run()
         return functools.partial(stack.results_of, place)

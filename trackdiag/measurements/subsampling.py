@@ -23,25 +23,33 @@ def flat(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
-def spaced(values: Tensor, most: int) -> Tensor:
-    """At most `most` of a vector's values, evenly spaced.
+def spaced(tensor: Tensor, most: int) -> Tensor:
+    """At most `most` of its values, evenly spaced.
 
     >>> spaced(torch.arange(12), 4).tolist()
     [0, 5, 10]
     """
-    stride = stride_for(values, -(-len(values) // most))
-    return values[::stride] if stride > 1 else values
+    values = flat(tensor)
+    if (stride := stride_for(values, -(-values.shape[0] // most))) <= 1:
+        return values
+    is_a_view = tensor.layout is torch.strided and values.data_ptr() == tensor.data_ptr()
+    return values[::stride] if is_a_view else values[::stride].clone()  # or it would keep a whole copy alive
+
+
+def count(tensor: Tensor) -> int:
+    """The length of its `flat` form."""
+    return tensor.numel() * (1 + tensor.is_complex())
 
 
 def pieces(tensors: tuple[Tensor, ...], exact: bool) -> Iterator[tuple[Tensor, ...]]:
     """The same values of tensors that have one shape: all of them in chunks, or of a large tensor a subsample."""
-    vectors = tuple(map(flat, tensors))
-    if len(vectors[0]) <= WHOLE_UP_TO:
-        yield vectors
+    if count(tensors[0]) <= WHOLE_UP_TO:
+        yield tuple(map(flat, tensors))
     elif exact:
-        yield from zip(*(vector.split(_CHUNK) for vector in vectors), strict=True)
+        # Equal chunks, since a short last one would wait to be stacked, and keep any copy that `flat` made alive.
+        yield from zip(*(flat(own).tensor_split(-(-count(own) // _CHUNK)) for own in tensors), strict=True)
     else:
-        yield tuple(spaced(vector, SUBSAMPLE) for vector in vectors)
+        yield tuple(spaced(own, SUBSAMPLE) for own in tensors)
 
 
 def some_examples(call: ModuleCall, values: Tensor) -> Tensor:

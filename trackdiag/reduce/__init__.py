@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from trackdiag.core.notices import InputError
-from trackdiag.reduce import batched, fused, in_place, partials, plain
+from trackdiag.reduce import batched, fused, partials, plain, triton_reducer
 from trackdiag.reduce.device_rows import Partial as Partial
 from trackdiag.reduce.device_rows import to_host as to_host
 
@@ -31,7 +31,7 @@ class Reducer:
 
 
 FUSED, PLAIN = Reducer("fused", fused.reduce, False), Reducer("plain", plain.reduce, False)
-TRITON, BATCHED = Reducer("triton", in_place.reduce, True), Reducer("batched", batched.reduce, True)
+TRITON, BATCHED = Reducer("triton", triton_reducer.reduce, True), Reducer("batched", batched.reduce, True)
 _IN_NUMPY = (torch.float32, torch.float64, torch.int64, torch.bool)
 _CHOICES = ("auto", "plain", "fused", "batched", "triton")
 
@@ -41,14 +41,16 @@ def reducer_for(device: torch.device) -> Reducer:
     choice = os.environ.get("TRACKDIAG_REDUCER") or "auto"
     if choice not in _CHOICES:
         raise InputError(f"TRACKDIAG_REDUCER must be one of {', '.join(_CHOICES)}, not {choice!r}")
-    if choice == "triton" and not in_place.is_installed():
+    if choice == "triton" and not triton_reducer.is_installed():
         raise InputError("TRACKDIAG_REDUCER=triton needs Triton: pip install triton")
     if choice == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise InputError("on the CPU, TRACKDIAG_REDUCER=triton needs TRITON_INTERPRET=1, set before Python starts")
+        if not torch.cuda.is_initialized():
+            raise InputError("on the CPU, TRACKDIAG_REDUCER=triton needs TRITON_INTERPRET=1, set before Python starts")
+        choice = "auto"  # it was meant for the GPU, and this is an offloaded layer or a scalar
     if choice == "batched" or device.type not in ("cpu", "cuda"):  # ROCm's devices are named cuda too
         return BATCHED
     if choice == "triton" or device.type == "cuda":
-        return TRITON if in_place.is_installed() else BATCHED
+        return TRITON if triton_reducer.is_installed() else BATCHED
     return FUSED if choice != "plain" and fused.ready(waits=choice == "fused") else PLAIN
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from trackdiag.core.magnitudes import OCTAVES
 from trackdiag.core.records import BINS
 from trackdiag.reduce import partials
-from trackdiag.reduce.device_rows import DeviceRow
+from trackdiag.reduce.device_rows import DeviceRow, is_on_a_side_stream
 from trackdiag.reduce.layout import runs
 
 BATCH = 1 << 24  # values reduced at once; the temporaries take about 25 bytes for each
@@ -78,7 +78,7 @@ def _padding(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     """A lone small tensor, such as an activation, is copied, and is reduced later with others."""
-    may_wait = len(tensors) == 1 and tensors[0].numel() <= BATCH // 4
+    may_wait = len(tensors) == 1 and tensors[0].numel() <= BATCH // 4 and not is_on_a_side_stream(tensors[0])
     own: dict[object, _Batch] = {}
     batches: Any = _open if may_wait else own
     results: list[list[Any]] = []

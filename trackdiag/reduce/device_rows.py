@@ -42,6 +42,11 @@ def repeated(partial: Partial, times: int) -> Partial:
     ]
 
 
+def is_on_a_side_stream(tensor: Tensor) -> bool:
+    """Work on it must then not be put off, since it might be done on another stream before the tensor is ready."""
+    return tensor.is_cuda and torch.cuda.current_stream(tensor.device) != torch.cuda.default_stream(tensor.device)
+
+
 def to_host(sample: Iterable[Partial], snapshots: Sequence[Tensor] = ()) -> list[np.ndarray]:
     """Swap each row that is still on a device for its values, and return those of `snapshots`.
 

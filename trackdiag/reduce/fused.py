@@ -52,7 +52,7 @@ def ready(waits: bool = False) -> bool:
             if _given_up:
                 say(f"numba could not compile or cache the fast reducer, so the plain one is used ({error!r})")
             else:
-                command, quiet = [sys.executable, "-m", "trackdiag.reduce.kernel"], subprocess.DEVNULL
+                command, quiet = [sys.executable, "-m", "trackdiag.reduce.fused_kernel"], subprocess.DEVNULL
                 variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
                 _compiler = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=variables)
     return _kernel is not None
@@ -65,11 +65,14 @@ def is_loaded() -> bool:
 def _load(may_compile: bool) -> Any:
     from numba.core import event
 
-    from trackdiag.reduce import kernel, spectrum_kernel
+    from trackdiag.reduce import fused_kernel, spectrum_kernel
 
     class Refuse(event.Listener):
         def on_start(self, started: Any) -> None:  # numba announces only what it did not find in its cache
-            if not may_compile and started.data["dispatcher"] in (kernel.reduce_runs, spectrum_kernel.tridiagonal):
+            if not may_compile and started.data["dispatcher"] in (
+                fused_kernel.reduce_runs,
+                spectrum_kernel.tridiagonal,
+            ):
                 raise _NotCached
 
         def on_end(self, _: Any) -> None:
@@ -77,7 +80,7 @@ def _load(may_compile: bool) -> Any:
 
     with event.install_listener("numba:compile", Refuse()):
         spectrum_kernel.tridiagonal.compile(spectrum_kernel.SIGNATURE)
-        return kernel.reduce_runs.compile(kernel.SIGNATURE)
+        return fused_kernel.reduce_runs.compile(fused_kernel.SIGNATURE)
 
 
 @functools.cache

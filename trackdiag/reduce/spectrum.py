@@ -19,7 +19,7 @@ def singular_values(matrix: np.ndarray) -> np.ndarray:
     largest.
     """
     wide = matrix.T if len(matrix) > matrix.shape[1] else matrix
-    if fused.is_loaded():
+    if fused.is_loaded() and len(wide) > 1:
         from scipy.linalg import eigvalsh_tridiagonal
 
         from trackdiag.reduce.spectrum_kernel import tridiagonal

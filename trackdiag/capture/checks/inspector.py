@@ -173,7 +173,8 @@ class Inspector:
         held = {name: parameter for name, parameter in self._layers.parameters.items() if id(parameter) in ids}
         look = self._look
         if held:
-            self._thread = threading.get_ident()
+            if not torch_private.in_backward():  # which on a GPU runs on a thread of its own
+                self._thread = threading.get_ident()
             if self._first_optimizer() is None:
                 self._first_optimizer = weakref.ref(optimizer)
             self._interludes.end_all("step", held=ids)

@@ -7,6 +7,7 @@ GANs, gradient penalties and the steps that a scaler skips.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -75,6 +76,7 @@ class Backward:
         self.stage: int | None = None  # the pipeline stage whose backward is running
         self._of_stages: dict[int, list[BackwardPass]] = {}  # whose gradients the schedule has yet to finish
         self._numbers = itertools.count()
+        self._beginning = threading.RLock()  # a backward has a thread for each GPU
         self._open: BackwardPass | None = None
         self._ending: Callable[[], Any] = lambda: None
 
@@ -111,15 +113,16 @@ class Backward:
 
     def current(self, accumulated: Tensor | None = None) -> BackwardPass:
         """The running pass. The first hook that asks for it begins it."""
-        if self._open is None or self.running is None:
-            self._forget_cleared(accumulated)
-            self._open = BackwardPass(next(self._numbers), torch_private.backward_is_full())
-            end = self._guard(self._end)
-            self._ending = weakref.ref(end)
-            torch_private.after_backward(end)
-            for listener in self.on_begin:
-                listener()
-        return self._open
+        with self._beginning:
+            if self._open is None or self.running is None:
+                self._forget_cleared(accumulated)
+                self._open = BackwardPass(next(self._numbers), torch_private.backward_is_full())
+                end = self._guard(self._end)
+                self._ending = weakref.ref(end)
+                torch_private.after_backward(end)
+                for listener in self.on_begin:
+                    listener()
+            return self._open
 
     def _accumulated(self, parameter: Tensor) -> None:
         if torch_private.in_backward():  # a pipeline's schedule has FSDP2 call these hooks after the last backward
@@ -158,6 +161,9 @@ class Backward:
         """`passes` have together left the gradients of `changed`."""
         for one in passes:
             one.reached = set(map(id, changed.values()))
+        for earlier in self.passes:  # or each micro-batch would hold its rows, on the device, until the step
+            if earlier.gradients and earlier.reached <= passes[-1].reached:
+                earlier.gradients = {name: rows for name, rows in earlier.gradients.items() if name not in changed}
         self.passes += passes
         while len(self.passes) > MOST_PASSES:
             self.incomplete |= self.passes.pop(0).reached

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ class Known:
     """What has been made of a pass's latest tensors, since a container often returns what its last child did."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, str], tuple[weakref.ref[Tensor], object, Any]] = {}
+        self._known: OrderedDict[tuple[int, str], tuple[weakref.ref[Tensor], object, Any]] = OrderedDict()
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -46,7 +47,7 @@ class Known:
             known = weakref.ref(tensor), state, make()
         self._known[key] = known
         if len(self._known) > _REMEMBERED:
-            del self._known[next(iter(self._known))]
+            self._known.popitem(last=False)  # in one call, since a backward has a thread for each GPU
         return known[2]
 
     def total(self, tensor: Tensor) -> Total:

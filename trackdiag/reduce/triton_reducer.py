@@ -20,9 +20,10 @@ from trackdiag.reduce import batched, partials
 from trackdiag.reduce.device_rows import DeviceRow, to_host
 from trackdiag.reduce.layout import KINDS, has_own_memory, in_memory_order, runs
 
-BLOCK, WARPS = 1024, 4
+BLOCK = 1024
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}  # Triton 3.9 warns unless the second is given
 RUN = 1 << 16  # values for one program, at the least
-_MOST_RUNS = 512  # of one tensor. So many fill a GPU, and each more is a row to fetch and to merge
+_MOST_RUNS = 2048  # in a launch, and one for each tensor. So many fill a GPU, and each is a row to fetch and to merge
 _interpreting = threading.Lock()  # Triton's interpreter keeps its state in globals
 
 
@@ -64,9 +65,9 @@ def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     """The tensors are dense, and of one type and device."""
     device, width = tensors[0].device, tensors[0].element_size()
     table, ends = [], [0]
+    length = RUN * math.ceil(sum(map(Tensor.numel, tensors)) / (RUN * _MOST_RUNS))
     for tensor in tensors:
         address, size = tensor.data_ptr(), tensor.numel()
-        length = RUN * math.ceil(size / (RUN * _MOST_RUNS))
         table += [(address + start * width, min(length, size - start)) for start in range(0, size, length)]
         ends.append(len(table))
     if len(tensors) == 1:  # as each activation is
@@ -78,7 +79,7 @@ def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     block = _Rows(torch.empty(len(table), partials.WIDTH, dtype=torch.float64, device=device))
     with torch.cuda.device(device) if device.type == "cuda" else _interpreting, np.errstate(all="ignore"):
         launch = _kernel()[(len(table),)]
-        launch(places, block.result(), *lone, histograms, KINDS[tensors[0].dtype], BLOCK, num_warps=WARPS)
+        launch(places, block.result(), *lone, histograms, KINDS[tensors[0].dtype], BLOCK, **OPTIONS)
     return [[DeviceRow(block, place) for place in range(start, end)] for start, end in itertools.pairwise(ends)]
 
 
