@@ -27,6 +27,8 @@ from trackdiag.capture.clock.cadence import is_due
 
 REDUCERS = {"trackdiag, no numba": "plain", "trackdiag, no Triton": "batched"}
 SAMPLES_IN_1000 = sum(is_due(step, 50) for step in range(1, 1001))
+FIRST_LOOK = 8
+CHECKED_IN_1000 = FIRST_LOOK + len((16, 32, 100, 200, 400, 800))
 
 
 class Idle(torch.optim.SGD):
@@ -118,10 +120,10 @@ def resident(field, pid="self"):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
-def race(contenders, seconds):
+def race(contenders, seconds, least=9):
     """Each contender's step times, after two rounds of warm-up."""
     rounds, began = [], time.perf_counter()
-    while len(rounds) < 11 or (time.perf_counter() - began < seconds and len(rounds) < 150):
+    while len(rounds) < 2 + least or (time.perf_counter() - began < seconds and len(rounds) < 150):
         order = np.random.default_rng(len(rounds)).permutation(len(contenders))
         times = {int(i): contenders[i].step() for i in order}
         rounds.append([times[i] for i in range(len(contenders))])
@@ -130,13 +132,13 @@ def race(contenders, seconds):
 
 def compare(title, names, build, options, batch, optimizer):
     contenders = [Contender(name, build, options, batch, optimizer) for name in ("none", *names)]
-    for contender in contenders[
-        1:
-    ]:  # one set of weights: copies at other addresses differ in speed by several per cent
+    for contender in contenders[1:]:  # one set of weights, since copies at other addresses differ in speed
         for own, first in zip(contender.model.parameters(), contenders[0].model.parameters(), strict=True):
             own.data = first.data
     size = sum(p.numel() * p.element_size() for p in contenders[0].model.parameters())
-    times = race(contenders, options.seconds)
+    # The checks run on all of the first steps, and then rarely. They are timed apart, or they would count 26 times.
+    opening = FIRST_LOOK - 2 if "wandb.watch" not in names else 0
+    checked, times = np.split(race(contenders, options.seconds, 9 + opening), [opening], axis=1)
     peaks = [min(contender.peak() for _ in range(2)) for contender in contenders]
     print(
         f"\n{title}: {size / 4e6:.2f}M parameters, batch {batch}, step {1e3 * np.median(times[0]):.1f} ms, "
@@ -148,7 +150,9 @@ def compare(title, names, build, options, batch, optimizer):
         if "wandb.watch" in added:
             ratio = f"wandb.watch / this {added['wandb.watch'][0] / median:6.1f}x" if low > 0 else "within the noise"
         else:
-            ratio = f"{SAMPLES_IN_1000 * median / (1000 * np.median(times[0])):.2%} of 1,000 steps"
+            checks = max(0, np.median(checked[1] - checked[0]) - median)
+            share = (SAMPLES_IN_1000 * median + CHECKED_IN_1000 * checks) / (1000 * np.median(times[0]))
+            ratio = f"{1e3 * checks:.0f} ms more with the checks; {share:.2%} of 1,000 steps"
         print(
             f"  {contender.name:26} +{1e3 * median:7.1f} ms ({1e3 * low:.1f} to {1e3 * high:.1f})  {ratio}  "
             f"peak {(peak - peaks[0]) / 1e6:+.0f} MB  stored {stored / 1e3:.0f} kB  sent {sent / 1e3:.0f} kB",
