@@ -1,4 +1,7 @@
-"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors and many samples."""
+"""python -m benchmarks.scale [PART ...]: unsampled steps, many tensors and many samples.
+
+The first two leave out the checks, which `benchmarks.checks` times.
+"""
 
 import argparse
 import os
@@ -49,7 +52,7 @@ def unsampled():
 
     for _ in range(25):
         plain = cost(optimizer.step)
-        with trackdiag.watch(model, every=10**9, run=False, dir=tempfile.mkdtemp(dir=".")) as monitor:
+        with trackdiag.watch(model, every=10**9, run=False, checks=False, dir=tempfile.mkdtemp(dir=".")) as monitor:
             monitor.load_state_dict({**monitor.state_dict(), "step": 2**20, "counts": [2**20]})
 
             def step_and_log(monitor=monitor):
@@ -64,7 +67,7 @@ def tensors():
     for layers in (50, 500, 5000):
         model, step = stack(layers)
         plain, before = np.median([step() for _ in range(5)]), resident("VmRSS")
-        with trackdiag.watch(model, every=1, run=False, dir=f"tensors{layers}") as monitor:
+        with trackdiag.watch(model, every=1, run=False, checks=False, dir=f"tensors{layers}") as monitor:
             times = []
             for _ in range(7):
                 began = time.perf_counter()

@@ -24,7 +24,7 @@ class Precision(Measurement):
     For a gradient in a wider type the count is exact, and says what float16 would do. A gradient in float16 has already
     lost those values. There, with q the share of the non-zero values that have the smallest possible size, the lost
     share is estimated as 1 - sqrt(1 - q), which is exact for exponential magnitudes, and capped by the share of zeros.
-    On real gradients, whose tails are heavier, it has come out about 0.08 too low.
+    On real gradients, whose tails are heavier, it comes out too low.
     If no gradient of the model has any non-zero value, the share is 1. Unless you ask for this measurement, it reads
     only float16 gradients.
     """
