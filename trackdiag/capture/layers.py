@@ -46,7 +46,7 @@ class _Listing:
 
     @property
     def is_current(self) -> bool:
-        """Whether a new walk would find the same, which takes a tenth as long to tell."""
+        """Whether a new walk would find the same, which is quicker to tell than to walk."""
         return bool(self.members) and all(
             own is not None and own == torch_private.members(m) for m, own in self.members
         )

@@ -43,8 +43,10 @@ class Stacked:
         tensors = [own for own in arguments if isinstance(own, Tensor)]
         size = sum(map(Tensor.numel, tensors))
         if size > _LARGE or is_on_a_side_stream(tensors[0]):
-            results = [result[0] for result in self._function(*map(_stacked, zip(arguments, strict=True)))]
-            return lambda: results
+            alone = _Stack(self._function)
+            place = alone.add(arguments, size)
+            alone.run()
+            return functools.partial(alone.results_of, place)
         with _lock:
             if (stack := self._open.get(key)) is None or not stack.waiting:
                 stack = self._open[key] = _Stack(self._function)

@@ -71,7 +71,7 @@ def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
         table += [(address + start * width, min(length, size - start)) for start in range(0, size, length)]
         ends.append(len(table))
     if len(tensors) == 1:  # as each activation is
-        places, lone = _no_table(device), (address, size, length)
+        places, lone = _no_table(device), (tensors[0].data_ptr(), tensors[0].numel(), length)
     else:
         places, lone = torch.from_numpy(np.array(table, np.int64)), (0, 0, 0)
         if device.type == "cuda":  # a copy from memory that is not pinned would wait

@@ -168,7 +168,6 @@ class Activations:
             thread.forward = None
         caller, inside, outer, *_ = thread.running[-1] if thread.running else _Running()
         self._forget_outputs_after(caller)
-        self._forget_outputs_after(module)
         is_known = layers.name_of(module) is not None
         moved = training and (not thread.running or inside != is_known) and layers.refresh_if_moved(module)
         if moved and not inside:
