@@ -14,8 +14,8 @@ from torch import nn
 import trackdiag
 from tests.support.toy import ROOT, mlp, python, train
 from trackdiag import TrackdiagWarning, load, watch
+from trackdiag.reduce import OneByOne
 from trackdiag.sampling import reducing
-from trackdiag.sampling.hooks import reading
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_fault_warns_once_and_training_goes_on_unless_strict(part, strict, mon
         raise OSError("no room")
 
     if part in ("activations", "parameters"):
-        monkeypatch.setattr(reading if part == "activations" else reducing, "reduce", fail)
+        monkeypatch.setattr(OneByOne if part == "activations" else reducing, "reduce", fail)
     options = {
         "sink": {"sinks": [BrokenSink()]},
         "probe": {"probes": [fail]},

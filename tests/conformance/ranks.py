@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import trackdiag
 from tests.conformance import definitions, guarded, loops, oracle
 from tests.conformance.models import linear
+from trackdiag.reduce import OneByOne
 from trackdiag.sampling import reducing
 from trackdiag.sampling.distributed import pooling as ranks
-from trackdiag.sampling.hooks import reading
 
 
 def whole(tensor):
@@ -112,7 +112,7 @@ def main():
     for kind in ("ddp", "fsdp"):
         train(kind, f"{kind} measured-{rank}", strict=True, measure=definitions.EveryPool())
     train("by hand", f"by hand-{rank}")
-    with broken_on_rank_one(reading):
+    with broken_on_rank_one(OneByOne):
         train("ddp", f"activations fail-{rank}")
     with broken_on_rank_one(reducing):
         train("fsdp", f"shards fail-{rank}")

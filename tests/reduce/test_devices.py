@@ -18,7 +18,6 @@ from trackdiag.observer import isolation
 from trackdiag.reduce import partials
 from trackdiag.rules.coverage import stored_coverage
 from trackdiag.sampling import weights
-from trackdiag.sampling.hooks import reading
 
 quiet = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
 
@@ -159,8 +158,8 @@ def test_changes_to_a_frozen_weight_cannot_cancel_in_its_checksum(dtype):
 
 def test_an_output_that_modules_share_is_reduced_once_and_so_is_its_gradient(monkeypatch):
     model = nn.Sequential(nn.Sequential(nn.Linear(6, 3), nn.Identity()), nn.Dropout(0.0), nn.Tanh())
-    sizes, real = [], reading.reduce
-    monkeypatch.setattr(reading, "reduce", lambda own, bins: sizes.append(own[0].numel()) or real(own, bins))
+    sizes, real = [], reduce.OneByOne.reduce
+    monkeypatch.setattr(reduce.OneByOne, "reduce", lambda self, own: sizes.append(own.numel()) or real(self, own))
     tables = record("run", model, steps=1, signals=["act", "act_grad"]).report(1).tensors
     assert len(sizes) == 4
     assert all(own["0.0"] == own["0.1"] == own["0"] == own["1"] != own["2"] for own in tables.values())
@@ -213,8 +212,8 @@ def test_activations_beyond_their_budget_are_estimated_and_say_so(reducer, monke
         return record(folder, model, steps=2, every=1, measure=False, rules=False, **options).report(2)
 
     monkeypatch.setenv("TRACKDIAG_REDUCER", reducer)
-    exact, read, real = report("exact"), [], reading.reduce
-    monkeypatch.setattr(reading, "reduce", lambda own, bins: read.append(4 * own[0].numel()) or real(own, bins))
+    exact, read, real = report("exact"), [], reduce.OneByOne.reduce
+    monkeypatch.setattr(reduce.OneByOne, "reduce", lambda self, own: read.append(own.nbytes) or real(self, own))
     bounded = report("bounded", activation_budget_mb=8)
     assert sum(read) <= 2 * 8 * 2**20 and not exact.estimated
     assert all("activation_budget_mb" in bounded.estimated[signal] for signal in ("act", "act_grad"))

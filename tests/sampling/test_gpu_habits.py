@@ -12,8 +12,8 @@ import trackdiag
 from tests.support.toy import mlp
 from trackdiag.integrations.watcher import Watcher
 from trackdiag.observer import isolation
+from trackdiag.reduce import OneByOne
 from trackdiag.sampling.clock import skips
-from trackdiag.sampling.hooks import reading
 from trackdiag.sampling.logged import Logged
 
 pytestmark = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
@@ -96,9 +96,9 @@ def test_a_callback_logs_each_real_step_without_waiting_for_its_flag(request):
 
 @pytest.mark.parametrize("raises", [False, True])
 def test_only_the_first_call_of_a_closure_is_measured(raises, monkeypatch):
-    model, x, calls, reduced, reduce = mlp(), torch.randn(8, 6), [], [], reading.reduce
+    model, x, calls, reduced, reduce = mlp(), torch.randn(8, 6), [], [], OneByOne.reduce
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, tolerance_grad=0, tolerance_change=0)
-    monkeypatch.setattr(reading, "reduce", lambda *given: reduced.append(len(calls)) or reduce(*given))
+    monkeypatch.setattr(OneByOne, "reduce", lambda *given: reduced.append(len(calls)) or reduce(*given))
 
     def closure():
         calls.append(1)

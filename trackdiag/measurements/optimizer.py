@@ -72,7 +72,7 @@ class Optimizer(Measurement):
     pure = True
 
     def __init__(self, exact: bool = True) -> None:
-        self._exact, self._least_dims, self._sums = exact, 0 if exact else 2, Stacked(_sums)
+        self._exact, self._least_dims, self._sums = exact, 0 if exact else 2, Stacked(_sums, flat=True)
 
     def on_step(self, param: ParameterStep) -> Callable[[], Values] | None:
         if param.value.ndim < self._least_dims:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
-from trackdiag.measurements.arguments import ParameterStep, Weights
+from trackdiag.measurements.arguments import ParameterStep, Weights, is_dense
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
 from trackdiag.measurements.stacking import Stacked, added
 
@@ -69,17 +69,18 @@ class Plasticity(Measurement):
         self._exact, self._least_dims = exact, 0 if exact else 2
         self._origins: dict[str, _Origin] = {}
         self._resumed = self._began_late = False
-        self._distances, self._products = Stacked(_distances), Stacked(_products)
+        self._distances, self._products = Stacked(_distances, flat=True), Stacked(_products, flat=True)
 
     def before_step(self, param: Weights) -> Callable[[], Values] | None:
         if param.value.ndim < self._least_dims:
             return None
-        now, source = subsampling.spaced(param.value, _MOST_KEPT), [*param.shard, param.value.numel()]
+        value, source = param.value, [*param.shard, param.value.numel()]
+        now = value if source[-1] <= _MOST_KEPT and is_dense(value) else subsampling.spaced(value, _MOST_KEPT)
         now = now if now.dtype is torch.float32 else now.float()
         origin = self._origins.get(param.name)
         if origin is None or (origin.source != source and not any(param.shard)):
             self._began_late |= origin is not None  # the layer has been resized, or sharded in another way
-            origin = self._origins[param.name] = _Origin(now.clone(memory_format=torch.contiguous_format), source)
+            origin = self._origins[param.name] = _Origin(now.flatten().clone(), source)
         # A state holds one rank's shards. After a resume, the other ranks have nothing to compare with.
         if origin.source != source or not param.trainable:
             return None
@@ -88,7 +89,7 @@ class Plasticity(Measurement):
         sums, notes = self._distances(now, origin.values), {}
         if self._began_late:
             notes["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
-        elif now.numel() < subsampling.count(param.value) or (param.shard and self._resumed):
+        elif (now is not value and now.numel() < subsampling.count(value)) or (param.shard and self._resumed):
             notes["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
         return lambda: dict(zip(("moved", "first"), sums(), strict=True), **notes)
 

@@ -32,40 +32,42 @@ class Stacked:
     dimension too. Nothing may write to a call's tensors until its results have been asked for, unless `copies` is set.
     The results stay tensors on a device. On the host they are floats and arrays, from one conversion for the stack.
 
+    With `flat`, tensors need only have equal sizes, and `function` gets each call's values as one row.
+
     >>> totals = Stacked(lambda values, power: [values.pow(power).sum(1)])
     >>> first, second = totals(torch.ones(3), 2), totals(torch.arange(3.0), 2)
     >>> first(), second()
     ((3.0,), (5.0,))
     """
 
-    def __init__(self, function: Function, copies: bool = False) -> None:
-        self._function, self._copies = function, copies
+    def __init__(self, function: Function, copies: bool = False, flat: bool = False) -> None:
+        self._function, self._copies, self._flat = function, copies, flat
         # A stack lives only as long as its calls' results are wanted, so a pass that no step used costs nothing more.
         self._open: dict[object, weakref.ref[_Stack]] = {}
         self._at_most = 0  # values are waiting
 
     def __call__(self, *arguments: Any) -> Later:
-        parts, size = [], 0
+        key: list[object] = []
+        size = 0
         for own in arguments:
             if isinstance(own, Tensor):
-                parts.append((own.shape, own.dtype, own.device))
-                size, tensor = size + own.numel(), own
+                size, tensor = size + (count := own.numel()), own
+                key += count if self._flat else own.shape, own.dtype, own.is_cpu or own.device
             else:
-                parts.append(own)
+                key.append(own)
         if size > _LARGE or (not tensor.is_cpu and is_on_a_side_stream(tensor)):
-            alone = _Stack(self._function)
+            alone = _Stack(self._function, self._flat)
             alone.waiting.append(arguments)
             alone.run()
             return functools.partial(alone.results_of, 0)
         if self._copies:  # only now, since a large tensor has not had to wait
             copies = iter(torch_private.each_copied([own for own in arguments if isinstance(own, Tensor)]))
             arguments = tuple(next(copies) if isinstance(own, Tensor) else own for own in arguments)
-        key = tuple(parts)
         with _lock:
-            stack = self._open[key]() if key in self._open else None
-            if stack is None or not stack.waiting:
-                stack = _Stack(self._function)
-                self._open[key] = weakref.ref(stack)
+            found = self._open.get(alike := tuple(key))
+            if found is None or (stack := found()) is None or not stack.waiting:
+                stack = _Stack(self._function, self._flat)
+                self._open[alike] = weakref.ref(stack)
             later = functools.partial(stack.results_of, len(stack.waiting))
             stack.waiting.append(arguments)
             stack.size += size
@@ -88,15 +90,15 @@ class Stacked:
 
 
 class _Stack:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, flat: bool) -> None:
         self.waiting: list[Sequence[Any]] = []
         self.size = 0
-        self._function = function
+        self._function, self._flat = function, flat
         self._results: list[Sequence[Any]] = []
 
     def run(self) -> None:
         calls, self.waiting, self.size = self.waiting, [], 0
-        results = self._function(*map(_stacked, zip(*calls, strict=True)))
+        results = self._function(*(_stacked(own, self._flat) for own in zip(*calls, strict=True)))
         self._results = list(zip(*map(_of_each_call, results), strict=True))
 
     def results_of(self, place: int) -> Sequence[Any]:
@@ -106,9 +108,11 @@ class _Stack:
         return self._results[place]
 
 
-def _stacked(arguments: tuple[Any, ...]) -> Any:
+def _stacked(arguments: tuple[Any, ...], flat: bool) -> Any:
     if not isinstance(first := arguments[0], Tensor):
         return first
+    if flat:
+        return (first if len(arguments) == 1 else torch_private.joined(arguments)).reshape(len(arguments), -1)
     return first.unsqueeze(0) if len(arguments) == 1 else torch.stack(arguments)
 
 

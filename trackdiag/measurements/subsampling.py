@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from trackdiag.measurements.arguments import ModuleCall
+from trackdiag.measurements.arguments import ModuleCall, is_dense
 from trackdiag.reduce.thinning import stride_for
 
 WHOLE_UP_TO, SUBSAMPLE = 1 << 16, 1 << 14  # values
@@ -44,10 +44,10 @@ def count(tensor: Tensor) -> int:
 def pieces(tensors: tuple[Tensor, ...], exact: bool) -> tuple[list[tuple[Tensor, ...]], int]:
     """The same values of tensors that have one shape: all of them in chunks, or of a large tensor a subsample.
 
-    It also returns how many values of each tensor that is.
+    It also returns how many values of each tensor that is. A small tensor keeps its shape, for a flat `Stacked`.
     """
     if (size := count(tensors[0])) <= WHOLE_UP_TO:
-        return [tuple(map(flat, tensors))], size
+        return [tuple(map(flat, tensors)) if not all(map(is_dense, tensors)) else tensors], size
     if exact:
         # Equal chunks, since a short last one would wait to be stacked, and keep any copy that `flat` made alive.
         return list(zip(*(flat(own).tensor_split(-(-size // _CHUNK)) for own in tensors), strict=True)), size

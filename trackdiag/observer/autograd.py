@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from trackdiag.observer import torch_private
+
 T = TypeVar("T")
 
 # The kinds of node that keep every value in its order, and all those that only move, pick or repeat values.
@@ -92,10 +94,33 @@ def on_leaf_gradient(leaf: Tensor, hook: Callable[[Tensor], None]) -> RemovableH
     return leaf.register_hook(unserializable_hook(hook))
 
 
-def after_accumulation(parameter: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
-    """Call `hook` with a parameter once a gradient has been added to its `.grad`. It may be frozen for now."""
-    if parameter.requires_grad:
-        return parameter.register_post_accumulate_grad_hook(hook)
-    handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-    parameter.requires_grad_(False)
-    return handle
+class AfterAccumulation:
+    """Calls one hook with each of many parameters, once a gradient has been added to its `.grad`.
+
+    Attributes:
+        parameters: Those that were added, by id.
+    """
+
+    def __init__(self, hook: Callable[[Tensor], None]) -> None:
+        self.parameters: dict[int, Tensor] = {}
+        self._hook = hook
+        self._identities: dict[int, int] = {}
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, parameter: Tensor) -> None:
+        """It may be frozen for now."""
+        if not parameter.requires_grad:
+            self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._hook))
+            parameter.requires_grad_(False)
+        elif not torch_private.add_accumulation_hook(parameter, id(self), self._hook):
+            self._handles.append(parameter.register_post_accumulate_grad_hook(self._hook))
+        self.parameters[id(parameter)], self._identities[id(parameter)] = parameter, torch_private.identity(parameter)
+
+    def is_on(self, parameter: Tensor) -> bool:
+        return self._identities.get(id(parameter)) == torch_private.identity(parameter)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        torch_private.remove_accumulation_hooks(self.parameters.values(), id(self))
+        self.parameters, self._identities = {}, {}

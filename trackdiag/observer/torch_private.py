@@ -9,9 +9,9 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from types import MethodType
 from typing import Any
 
 import torch
@@ -129,6 +129,11 @@ def each_copied(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1))
 
 
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """The values of dense tensors of one type, end to end, with no call from Python for each."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
 def each_norm(tensors: list[Tensor]) -> list[Tensor]:
     """The norms of tensors of one type. Those of a narrow type are taken in float32, where they do not overflow."""
     is_narrow = tensors[0].dtype in (torch.float16, torch.bfloat16)
@@ -177,10 +182,21 @@ def identity(tensor: Tensor) -> int:
     return getattr(tensor, "_cdata", 0)
 
 
-def forget_accumulation_hooks(parameter: Any) -> None:
-    """torch connects a parameter's hooks only with the first, so after a swap no later one would be called."""
-    if not getattr(parameter, "_post_accumulate_grad_hooks", True):
-        parameter._post_accumulate_grad_hooks = None
+def add_accumulation_hook(parameter: Any, key: int, hook: Callable[[Tensor], None]) -> bool:
+    """As `register_post_accumulate_grad_hook`, without a handle, which costs more than the hook. False if it cannot."""
+    if type(parameter) is not torch.nn.Parameter or getattr(parameter, "_post_accumulate_grad_hooks", ()) is not None:
+        return False
+    parameter._post_accumulate_grad_hooks = OrderedDict({key: hook})  # a later handle refers to it weakly
+    return True
+
+
+def remove_accumulation_hooks(parameters: Iterable[Any], key: int) -> None:
+    """It leaves no empty table: torch connects only a new one, so after a swap no later hook would be called."""
+    for parameter in parameters:
+        if (hooks := getattr(parameter, "_post_accumulate_grad_hooks", None)) is not None:
+            hooks.pop(key, None)
+            if not hooks:
+                parameter._post_accumulate_grad_hooks = None
 
 
 def runs_step_hooks(function: Any) -> bool:
@@ -201,8 +217,8 @@ def children(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
 def members(modules: Sequence[torch.nn.Module]) -> list[object]:
     """The names and ids of the modules' own parameters and children. Each must be one that `lists_its_members`."""
     tables = list(chain.from_iterable(map(_member_tables, modules)))
-    held = chain.from_iterable(map(_values, tables))
-    return [*map(len, tables), *chain.from_iterable(tables), *map(id, held)]
+    filled = list(filter(None, tables))
+    return [*map(len, tables), *chain.from_iterable(filled), *map(id, chain.from_iterable(map(_values, filled)))]
 
 
 def lists_its_members(module: torch.nn.Module) -> bool:
@@ -278,13 +294,12 @@ def has_output_hooks(module: torch.nn.Module) -> bool:
 
 def runs_users_code(module: torch.nn.Module) -> bool:
     """Whether its forward or a hook on it is the user's. That may write through `.data`, which leaves no mark."""
-    tables = (getattr(module, "_forward_pre_hooks", {}), getattr(module, "_forward_hooks", {}), *_global_hooks)
-    if not any(tables):
-        forward = module.forward
-        return not (
-            _is_a_library(forward.__module__ or "") if type(forward) is MethodType else _from_a_library(forward)
-        )
-    return not all(map(_from_a_library, (module.forward, *(hook for own in tables for hook in [*own.values()]))))
+    own = vars(module)
+    tables = own.get("_forward_pre_hooks"), own.get("_forward_hooks"), *_global_hooks
+    if not any(tables) and "forward" not in own:
+        return not _is_a_library(getattr(type(module).forward, "__module__", None) or "")
+    hooks = [hook for table in tables if table for hook in [*table.values()]]
+    return not all(map(_from_a_library, (module.forward, *hooks)))
 
 
 def _from_a_library(hook: Any) -> bool:

@@ -28,10 +28,12 @@ class Reducer:
     name: str
     reduce: Callable[[Sequence[Tensor], bool], Sequence[Partial]]  # (dense tensors of one device, whether to bin them)
     stays_on_device: bool  # whether reading a value would wait for a device, so that all must wait for `to_host`
+    reduce_one: Callable[[Tensor, bool], Partial | None] | None = None  # a short way for most tensors, or else None
 
 
-FUSED, PLAIN = Reducer("fused", fused.reduce, False), Reducer("plain", plain.reduce, False)
-TRITON, BATCHED = Reducer("triton", triton_reducer.reduce, True), Reducer("batched", batched.reduce, True)
+FUSED, PLAIN = Reducer("fused", fused.reduce, False, fused.reduce_one), Reducer("plain", plain.reduce, False)
+TRITON = Reducer("triton", triton_reducer.reduce, True, triton_reducer.reduce_one)
+BATCHED = Reducer("batched", batched.reduce, True)
 _CPU = torch.device("cpu")
 _IN_NUMPY = (torch.float32, torch.float64, torch.int64, torch.bool)
 _CHOICES = ("auto", "plain", "fused", "batched", "triton")
@@ -42,7 +44,7 @@ def reducer_for(device: torch.device) -> Reducer:
     choice = os.environ.get("TRACKDIAG_REDUCER") or "auto"
     if choice not in _CHOICES:
         raise InputError(f"TRACKDIAG_REDUCER must be one of {', '.join(_CHOICES)}, not {choice!r}")
-    if choice in ("auto", "fused") and device == _CPU:  # first, since a sample asks hundreds of times
+    if choice in ("auto", "fused") and device == _CPU:
         return FUSED if fused.ready(choice == "fused") else PLAIN
     if choice == "triton" and not triton_reducer.is_installed():
         raise InputError("TRACKDIAG_REDUCER=triton needs Triton: pip install triton")
@@ -78,6 +80,22 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[Partial]:
         for index, partial in zip(group, reducer_for(device).reduce(list(group.values()), histograms), strict=True):
             results[index] += partial
     return results
+
+
+class OneByOne:
+    """`reduce` for tensors that come one at a time, as activations do. It chooses each device's reducer once."""
+
+    def __init__(self, histograms: bool) -> None:
+        self._histograms = histograms
+        self._reducers: dict[torch.device | None, Reducer] = {}
+
+    def reduce(self, tensor: Tensor) -> Partial:
+        device = None if tensor.is_cpu else tensor.device
+        if (reducer := self._reducers.get(device)) is None:
+            reducer = self._reducers[device] = reducer_for(tensor.device)
+        if reducer.reduce_one is not None and (rows := reducer.reduce_one(tensor, self._histograms)) is not None:
+            return rows
+        return reduce([tensor], self._histograms)[0]
 
 
 def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -48,11 +49,13 @@ def is_on_a_side_stream(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.current_stream(tensor.device) != torch.cuda.default_stream(tensor.device)
 
 
-def to_host(sample: Iterable[Partial], snapshots: Sequence[Tensor] = ()) -> list[np.ndarray]:
+def to_host(sample: Sequence[Partial], snapshots: Sequence[Tensor] = ()) -> list[np.ndarray]:
     """Swap each row that is still on a device for its values, and return those of `snapshots`.
 
     It makes one transfer from each device.
     """
+    if not snapshots and DeviceRow not in map(type, itertools.chain.from_iterable(sample)):
+        return []
     waiting = [(p, i, row) for p in sample for i, row in enumerate(p) if isinstance(row, DeviceRow)]
     results = {block: block.result() for block in dict.fromkeys(row.block for *_, row in waiting)}
     host = _fetched([*results.values(), *snapshots])

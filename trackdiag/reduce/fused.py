@@ -20,7 +20,7 @@ from torch import Tensor
 
 from trackdiag.core.notices import require, say
 from trackdiag.reduce import partials, plain
-from trackdiag.reduce.layout import KINDS, has_own_memory, in_memory_order, runs
+from trackdiag.reduce.layout import KINDS, extent, has_own_memory, in_memory_order, runs
 
 _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
 _STRETCHES = 6
@@ -92,20 +92,25 @@ def _helpers(_pid: int) -> ThreadPoolExecutor:
 
 def reduce_ordinary(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]] | None:
     """As `reduce`, with far less Python. None unless all are contiguous on the CPU, and too small to share out."""
-    table, total = [], 0
+    table: list[int] = []
     for tensor in tensors:
-        kind = KINDS.get(tensor.dtype)
-        if kind is None or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        if not tensor.is_cpu or (run := extent(tensor)) is None:
             return None
-        if not (has_own_memory(tensor) and tensor.is_contiguous() and (size := tensor.numel())):
-            return None
-        table.append((tensor.data_ptr(), size, kind))
-        total += size
-    if total >= 2 * _LEAST_FOR_A_THREAD:
+        table += run
+    if sum(table[1::3]) >= 2 * _LEAST_FOR_A_THREAD:
         return None
-    rows, kernel = np.zeros((len(table), partials.WIDTH)), cast(Any, _kernel)
-    kernel(np.array(table, np.int64), rows, histograms, _HALVES)
-    return [[rows[0]]] if len(table) == 1 else [[row] for row in rows]
+    rows, kernel = np.zeros((len(tensors), partials.WIDTH)), cast(Any, _kernel)
+    kernel(np.array(table, np.int64).reshape(-1, 3), rows, histograms, _HALVES)
+    return [[row] for row in rows]
+
+
+def reduce_one(tensor: Tensor, histograms: bool) -> list[Any] | None:
+    """The same for one tensor on the CPU."""
+    if (run := extent(tensor)) is None or run[1] >= 2 * _LEAST_FOR_A_THREAD:
+        return None
+    rows, kernel = np.zeros((1, partials.WIDTH)), cast(Any, _kernel)
+    kernel(np.array([run], np.int64), rows, histograms, _HALVES)
+    return [rows[0]]
 
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:

@@ -134,8 +134,10 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
         for start in range(0, size, BLOCK):
             values = _block(address + start * width, min(BLOCK, size - start), kind, halves, scratch)
             count, values = len(values), _padded(values, scratch)
+            # To fetch what lies beyond a tensor's end would only push useful memory out of the cache.
+            coming = address + (start + BLOCK) * width if start + BLOCK < size else runs[min(run + 1, len(runs) - 1), 0]
             # It bins on the grid so far, which a block seldom changes.
-            given: Any = scale, bins, exponents, address + (start + BLOCK) * width, histograms
+            given: Any = scale, bins, exponents, coming, histograms
             lowest, highest, block_zeros, total, block_squares = _scanned(values, *given)
             if lowest <= -_INFINITY_BITS or highest >= _INFINITY_BITS:
                 kept = 0
@@ -174,7 +176,7 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
             if not histograms:
                 continue
 
-            ahead = address + (start + BLOCK) * width + 2 * BLOCK  # `scan` has fetched up to here
+            ahead = coming + 2 * len(values)  # `scan` has fetched up to here
             bits, largest = values.view(np.uint32), max(-lowest, highest)
             ahead = count_block(bits, padding, block_zeros, largest, exponents, one_bits, slots, ahead)
             if low < high:

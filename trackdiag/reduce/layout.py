@@ -13,6 +13,14 @@ from trackdiag.reduce import partials
 KINDS = {torch.float32: partials.FLOAT32, torch.bfloat16: partials.BFLOAT16, torch.float16: partials.FLOAT16}
 
 
+def extent(tensor: Tensor) -> tuple[int, int, int] | None:
+    """The address, size and kind of a tensor that a kernel can read as it lies, in one run. None for any other."""
+    kind = KINDS.get(tensor.dtype)
+    if kind is None or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
+        return None
+    return (tensor.data_ptr(), size, kind) if (size := tensor.numel()) and has_own_memory(tensor) else None
+
+
 def has_own_memory(tensor: Tensor) -> bool:
     """A subclass may have none, a lazily negated or all-zero tensor not the right one, and FSDP frees a storage."""
     if (type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter) or tensor.is_neg():

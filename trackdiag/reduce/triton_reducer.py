@@ -18,7 +18,7 @@ from torch import Tensor
 from trackdiag.core.notices import warn
 from trackdiag.reduce import batched, partials
 from trackdiag.reduce.device_rows import DeviceRow, Partial, to_host
-from trackdiag.reduce.layout import KINDS, has_own_memory, in_memory_order, runs
+from trackdiag.reduce.layout import KINDS, extent, has_own_memory, in_memory_order, runs
 
 BLOCK = 1024
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # so that a GPU rounds as the interpreter does
@@ -69,6 +69,13 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     return results
 
 
+def reduce_one(tensor: Tensor, histograms: bool) -> list[Any] | None:
+    """As `reduce` for one contiguous tensor, with far less Python. None for any other."""
+    if extent(tensor) is None or not works(tensor.device, tensor.dtype, histograms):
+        return None
+    return _launch([tensor], histograms)[0]
+
+
 def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     """The tensors are dense, and of one type and device."""
     device, width = tensors[0].device, tensors[0].element_size()
@@ -96,6 +103,7 @@ def _no_table(device: torch.device) -> Tensor:
     return torch.empty(2, dtype=torch.int64, device=device)
 
 
+@functools.cache
 def _kernel() -> Any:
     from trackdiag.reduce.triton_kernel import reduce_runs
 

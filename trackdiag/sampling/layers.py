@@ -12,8 +12,10 @@ from torch import nn
 from trackdiag.core.notices import InputError, near
 from trackdiag.observer import torch_private
 from trackdiag.observer.wrapped_modules import unwrap, wrapped_by
+from trackdiag.sampling.padding.selections import CONVOLUTIONS
 
 MOST_NAMES = 200_000
+_CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNBase)
 T = TypeVar("T")
 
 
@@ -29,6 +31,8 @@ class Site:
     parents: tuple[nn.Module, ...]  # from the model down
     is_selected: bool
     is_leaf: bool
+    is_linear: bool  # by its class, which may return a view of a matrix product
+    channel_dim: int | None  # of its output, if its class tells
     plans: dict[Any, Any] = field(default_factory=dict)  # the measurements that apply, as `Measurer` finds them
 
 
@@ -158,7 +162,14 @@ class Layers:
 
     def _sites_of(self, listing: _Listing) -> dict[int, Site]:
         return {
-            id(module): Site(name, listing.parents[name], self.selected(name), next(module.children(), None) is None)
+            id(module): Site(
+                name,
+                listing.parents[name],
+                self.selected(name),
+                next(module.children(), None) is None,
+                isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D",
+                1 if isinstance(module, CONVOLUTIONS) else -1 if isinstance(module, _CHANNELS_LAST) else None,
+            )
             for name, module in listing.modules.items()
         }
 

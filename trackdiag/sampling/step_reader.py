@@ -238,11 +238,11 @@ class StepReader:
             for name, rows in table.items()
             if isinstance(rows, PieceRows)
         }
-        slots: list[tuple[object, str]] = [(value, "data") for value in values if type(value.data) is not float]
-        slots += [(value, "weight") for value in values if value.weight is not None]
-        slots += [(rows, "values") for rows in pieces.values()]
-        slots += [(total, "value") for total in (sample.device_calls.totals() if sample.device_calls else ())]
-        waiting = [slot for slot in slots if isinstance(getattr(*slot), Tensor)]
+        waiting: list[tuple[object, str]] = [(own, "data") for own in values if isinstance(own.data, Tensor)]
+        waiting += [(own, "weight") for own in values if own.weight is not None and isinstance(own.weight, Tensor)]
+        waiting += [(rows, "values") for rows in pieces.values() if isinstance(rows.values, Tensor)]
+        totals = sample.device_calls.totals() if sample.device_calls else ()
+        waiting += [(total, "value") for total in totals if isinstance(total.value, Tensor)]
         with torch_private.unobserved():
             arrays = to_host(partials, [getattr(*slot) for slot in waiting])
         for (value, part), array in zip(waiting, arrays, strict=True):

@@ -6,6 +6,7 @@ pass follows it, for a few nodes at most, and holds what it finds. That computes
 
 from __future__ import annotations
 
+import cmath
 import itertools
 import math
 from collections import deque
@@ -212,7 +213,7 @@ class KeptOperands:
 
     def first_bad(self) -> KeptPass | None:
         """The first pass whose loss is NaN or inf. It waits for the device."""
-        return next((one for one in self.passes if not (is_freed(one.loss) or bool(one.loss.isfinite()))), None)
+        return next((one for one in self.passes if not (is_freed(one.loss) or cmath.isfinite(one.loss.item()))), None)
 
 
 def _held(node: Any, names: tuple[str, ...], room: int) -> tuple[dict[str, tuple[Tensor, int, bool]], int]:

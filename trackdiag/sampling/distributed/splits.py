@@ -50,7 +50,8 @@ def follow_output(call: Call, output: Tensor, channel_dim: int) -> None:
 def follow_gradient(call: Call, gradient: Tensor) -> bool:
     """Note the split of a gradient that is a DTensor, and return whether this rank's part can be measured."""
     split = _split_of(gradient, call.channel_dim)
-    must_match = call.gradients or call.for_backward is not None or isinstance(call.selection, Selection)
+    has_one = call.gradient or call.unsummed
+    must_match = has_one or call.for_backward is not None or isinstance(call.selection, Selection)
     if split is None or split.is_a_term or (must_match and split != call.gradient_split):
         call.unreadable |= {"act_grad"}
         return False

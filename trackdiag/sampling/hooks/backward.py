@@ -38,13 +38,6 @@ class BackwardPass:
     results: list[Result] = field(default_factory=list)  # of the measurements of its losses and its gradients
 
 
-@dataclass(eq=False, slots=True)
-class _Hooked:
-    parameter: Tensor
-    identity: int
-    handles: list[Any]
-
-
 class Backward:
     """Hooks the parameters, and keeps the backward passes whose gradients no optimizer has used yet."""
 
@@ -62,7 +55,6 @@ class Backward:
         self._layers, self._measure, self._guard = layers, measure, guard
         self.passes: list[BackwardPass] = []
         self.gradients: dict[int, Partial] = {}
-        self.hooked: dict[int, _Hooked] = {}
         self.on_begin: list[Callable[[], None]] = []
         self.discarded: set[int] = set()  # parameters that had a gradient cleared with no step taken on it
         self.incomplete: set[int] = set()  # parameters whose earliest passes were forgotten
@@ -78,37 +70,40 @@ class Backward:
         self._beginning = threading.RLock()  # a backward has a thread for each GPU
         self._open: BackwardPass | None = None
         self._ending: Callable[[], Any] = lambda: None
+        self._begin = guard(self._begin_with)
+        self._hooks = autograd.AfterAccumulation(self._accumulated)
+        self._alone: dict[int, Any] = {}  # the handles of further hooks, by the parameter
+
+    @property
+    def hooks_any(self) -> bool:
+        return bool(self._hooks.parameters)
 
     def hook_new_parameters(self) -> None:
         """Frozen ones too, since a GAN's loop turns `requires_grad` on and off within a step."""
-        begin = self._guard(self._begin_with)
-
-        def hook(parameter: Tensor) -> None:  # unguarded and untimed, which would cost ten times what it does
-            if (running := self.running) is None:
-                begin(parameter)
-            elif not isolation.active():
-                running.reached.add(id(parameter))
-
+        hooks = self._hooks
         for parameter in self._layers.parameters.values():
-            if id(parameter) not in self.hooked and _can_be_trained(parameter):
-                handle = autograd.after_accumulation(parameter, hook)
-                self.hooked[id(parameter)] = _Hooked(parameter, torch_private.identity(parameter), [handle])
+            if id(parameter) not in hooks.parameters and _can_be_trained(parameter):
+                hooks.add(parameter)
+
+    def _accumulated(self, parameter: Tensor) -> None:
+        """It is neither guarded nor timed, which would cost ten times what it does."""
+        if (running := self._open) is None or self._ending() is None:
+            self._begin(parameter)
+        elif not isolation.active():
+            running.reached.add(id(parameter))
 
     def is_hooked(self, parameter: Tensor) -> bool:
-        hooked = self.hooked.get(id(parameter))
-        return hooked is not None and hooked.identity == torch_private.identity(parameter)
+        return self._hooks.is_on(parameter)
 
     def close(self) -> None:
-        for hooked in self.hooked.values():
-            for handle in hooked.handles:
-                handle.remove()
-            torch_private.forget_accumulation_hooks(hooked.parameter)
-        self.hooked.clear()
+        while self._alone:
+            self._alone.popitem()[1].remove()
+        self._hooks.remove()
         self.passes.clear()
         self.on_begin.clear()
         self._unsynced.clear()
         self._of_stages.clear()
-        self._open = None
+        self._open, self._marks, self.gradients = None, GradientMarks(), {}  # now, since it is part of a cycle
 
     @property
     def running(self) -> BackwardPass | None:
@@ -256,9 +251,9 @@ class Backward:
         self._carried_over[optimizer] = dict.fromkeys(parameters, True)
         self._stepped_since_backward = True
         # One that is alone, such as SAC's temperature, has no neighbour to tell whether `zero_grad` was called.
-        alone = self.hooked.get(next(iter(parameters))) if len(parameters) == 1 else None
-        if alone is not None and len(alone.handles) == 1 and alone.parameter.requires_grad:
-            alone.handles.append(autograd.on_leaf_gradient(alone.parameter, self._guard(lambda _: self.current())))
+        alone = self._hooks.parameters.get(next(iter(parameters))) if len(parameters) == 1 else None
+        if alone is not None and id(alone) not in self._alone and alone.requires_grad:
+            self._alone[id(alone)] = autograd.on_leaf_gradient(alone, self._guard(lambda _: self.current()))
 
 
 def _can_be_trained(parameter: Tensor) -> bool:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,18 +17,18 @@ from trackdiag.sampling.hooks.origins import CallSums, Total
 from trackdiag.sampling.hooks.reading import ReductionCache
 from trackdiag.sampling.layers import Site
 from trackdiag.sampling.padding.scopes import Measure, Padding
-from trackdiag.sampling.padding.selections import CONVOLUTIONS, Selection, Whole
+from trackdiag.sampling.padding.selections import Selection, Whole
 from trackdiag.sampling.padding.sequences import Tag
 from trackdiag.sampling.sample import Split
 
 _MOST_CALLS = 200_000  # bounds memory when submodules are called for ever and no backward comes
-_CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RNNBase)
 
 
 @dataclass(eq=False, slots=True)
 class MeasuredGradient:
     """The statistics of a call's output gradient, and what the measurements made of it."""
 
+    number: int  # of the backward pass
     partial: Partial
     results: Sequence[Result] = ()
 
@@ -41,7 +40,7 @@ class Call:
     name: str
     module: nn.Module
     site: Site
-    output: Partial = field(default_factory=list)
+    output: Partial  # calls that returned the same tensor may share it
     results: tuple[Result, ...] = ()
     for_backward: ModuleCall | None = None  # what `on_backward` will be given
     waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
@@ -57,8 +56,8 @@ class Call:
     gradient_split: Split | None = None
     channel_dim: int = -1  # with which those were read
     unreadable: frozenset[str] = frozenset()  # the signals of which no rank holds usable values
-    # By the number of the backward pass. A tensor waits for the gradient of a second backward to be added to it.
-    gradients: tuple[tuple[int, MeasuredGradient | Tensor], ...] = ()
+    gradient: MeasuredGradient | None = None
+    unsummed: tuple[tuple[int, Tensor], ...] = ()  # by backward pass, gradients that another's may yet be added to
     passes: tuple[int, ...] = ()  # by number: a reference would make a cycle that holds tensors
 
     def when_known(self, tag: Tag | None, tensor: Tensor, measure: Measure) -> None:
@@ -83,16 +82,7 @@ class Forward:
     channel_dim: int = -1  # an activation function has the layout of the layer before it
     reductions: ReductionCache = field(default_factory=ReductionCache)
     inputs: list[list[Total]] = field(default_factory=list)  # on a device: of its first call, and then of the model
-    handles: list[Any] = field(default_factory=list)
-    last_hooked: tuple[object, Call] | None = None  # the latest output to get a hook, as its `edge_of`, and its call
+    hooks: Callable[[], Any] = lambda: None  # a weak reference to its `GradientHooks`, which hold it
+    last_hooked: tuple[object, int, Call] | None = None  # the latest output to get a hook: its node, place and call
     last_call: Call | None = None  # of the module that returned last; None if `include` or `exclude` left that out
     in_functions: dict[str, list[Result]] = field(default_factory=dict)  # by the module, which has yet to return
-
-    def note_layout(self, module: nn.Module) -> None:
-        kind: Any = type(module)
-        self.channel_dim = _channel_dim(kind) or self.channel_dim
-
-
-@functools.lru_cache(1024)
-def _channel_dim(kind: type) -> int | None:
-    return 1 if issubclass(kind, CONVOLUTIONS) else -1 if issubclass(kind, _CHANNELS_LAST) else None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from trackdiag.attribution.saliency import saliency
 from trackdiag.core.records import FeatureScores
 from trackdiag.observer import isolation, nested, torch_private
 from trackdiag.sampling.hooks.backward import Backward, BackwardPass
-from trackdiag.sampling.hooks.output_gradients import on_gradient
+from trackdiag.sampling.hooks.output_gradients import GradientHooks
 from trackdiag.sampling.hooks.replay import ReplayRecorder
 from trackdiag.sampling.layers import Layers
 
@@ -54,14 +55,13 @@ class ModelCalls:
         self._calls: list[ModelCall] = []
         self._begun: dict[int, ModelCall] = {}  # by thread
         self._lock = threading.Lock()
-        self._handles: list[Any] = []
+        self._hooks = GradientHooks(self._arrived)
         self.skipped_hooks = False
 
     def close(self) -> None:
         with self._lock:
-            handles, self._calls, self._handles = self._handles, [], []
-        for handle in handles:
-            handle.remove()
+            hooks, self._calls, self._hooks = self._hooks, [], GradientHooks(self._arrived)
+        hooks.remove()
 
     def before(self, args: tuple[Any, ...]) -> None:
         if any(torch_private.is_transformed(tensor) for _, tensor in nested.tensors(args)):
@@ -88,19 +88,17 @@ class ModelCalls:
                 dropped += [c for c in self._calls if c.passes and c not in trained[-1:]]
             self._calls = [*(c for c in self._calls if c not in dropped), call]
             for path, tensor in {id(tensor): (path, tensor) for path, tensor in outputs}.values():
-                self._handles += on_gradient(tensor, self._keeper(call, path))
+                self._hooks.add(tensor, (weakref.ref(call), path))
 
     def _trained(self) -> list[ModelCall]:
         return [call for call in self._calls if any(map(self._backward.may_count, call.passes))]
 
-    def _keeper(self, call: ModelCall, path: nested.Path) -> Callable[[Tensor | None], None]:
-        def keep(gradient: Tensor | None) -> None:
-            if gradient is not None and not isolation.paused():
-                call.passes.append(self._backward.current().number)
-                if self._replay:
-                    call.output_gradients.append((call.passes[-1], path, _copied(gradient)))
-
-        return keep
+    def _arrived(self, output: tuple[Callable[[], ModelCall | None], nested.Path], gradient: Tensor | None) -> None:
+        call, path = output[0](), output[1]
+        if call is not None and gradient is not None and not isolation.paused():
+            call.passes.append(self._backward.current().number)
+            if self._replay:
+                call.output_gradients.append((call.passes[-1], path, _copied(gradient)))
 
     @contextlib.contextmanager
     def _apart(self, call: ModelCall, evaluate: bool) -> Iterator[None]:

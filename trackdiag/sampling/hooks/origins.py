@@ -117,11 +117,6 @@ def earliest(origins: Collection[str], in_forward_order: Iterable[str]) -> str:
     return next((name for name in (INPUT, *in_forward_order) if name in origins), min(origins))
 
 
-def tag(node: Any, name: str) -> None:
-    """Note that a module returned the output of an autograd node."""
-    node.metadata.setdefault(PRODUCER, name)
-
-
 def producer_of(value: Any) -> str | None:
     """The module that returned `value`, or a tensor that it is only a view of: a view cannot make a NaN."""
     node: Any = value.grad_fn if isinstance(value, Tensor) else None

@@ -5,29 +5,113 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from trackdiag.observer import autograd, shards, torch_private
 
-Receiver = Callable[[Tensor | None], None]
+T = TypeVar("T")
 _LINEAR = {("torch.nn.modules.linear", "Linear.forward"), ("transformers.pytorch_utils", "Conv1D.forward")}
+_Convert = Callable[[Tensor | None], Any]  # gives the output's gradient, or `_ELSEWHERE` if another hook gets that
+_ELSEWHERE = object()
 
 
-def on_gradient(output: Tensor, receive: Receiver, module: nn.Module | None = None) -> list[Any]:
-    """Have `receive` called in each backward that reaches `output`. Returns the hooks' handles.
+class GradientHooks(Generic[T]):
+    """Calls `receive`, inside `unobserved`, with an output's key and its gradient in each backward that reaches it.
 
-    Call it inside `unobserved`. `module`, if given, has just returned `output`.
+    Only the graph keeps it alive. Hooks on nodes are not removed one by one: they let go of everything, and go with
+    their graph.
     """
-    base = torch_private.base_of(output)
-    if base is None or base.grad_fn is None or not _plain_view(output, base):
-        return [_hook(output, receive)]
-    if module is not None and _is_linear(module) and _is_reshaped(output, base):
-        # Nothing else has the product, so its gradient is the view's, whether or not that is written over.
-        return [autograd.before_node(base.grad_fn, _Picker(receive, base.output_nr, output.shape))]
-    return _hooks_on_a_view(output, base, receive)
+
+    def __init__(self, receive: Callable[[T, Tensor | None], None]) -> None:
+        self._receive: Callable[[T, Tensor | None], None] | None = receive
+        self._keys: list[T] = []
+        self._on_leaves: list[Any] = []
+
+    def remove(self) -> None:
+        self._receive, self._keys = None, []
+        while self._on_leaves:
+            self._on_leaves.pop().remove()
+
+    def add(self, output: Tensor, key: T, linear: nn.Module | None = None) -> None:
+        """Call it inside `unobserved`. `linear`, if given, has just returned `output`, and may be a linear layer."""
+        number = len(self._keys)
+        self._keys.append(key)
+        base = torch_private.base_of(output)
+        if base is None or (node := base.grad_fn) is None:
+            self._hook(output, number)
+        elif linear is not None and _is_linear(linear) and _is_reshaped(output, base):
+            # Nothing else has the product, so its gradient is the view's, whether or not that is written over.
+            autograd.before_node(node, _Picker(self, number, base.output_nr, output.shape).arrived)
+        elif _plain_view(output, base):
+            view = _View(output, base)
+            self._hook(output, number, view.from_view)
+            self._hook(base, number, view.from_base)
+        else:
+            self._hook(output, number)
+
+    def _hook(self, tensor: Tensor, number: int, convert: _Convert | None = None) -> None:
+        if (node := tensor.grad_fn) is not None:
+            # On the node, not the tensor: `register_full_backward_hook` changes gradients, and a tensor's hooks
+            # make `torch.save` of that tensor warn.
+            autograd.before_node(node, _Picker(self, number, tensor.output_nr, None, convert).arrived)
+            return
+        picker = _Picker(self, number, 0, None, convert)
+
+        def once(gradient: Tensor) -> None:  # a leaf outlives its graph, and must not hear of the next one
+            if not torch_private.backward_keeps_graph():
+                handle.remove()
+            picker.arrived((gradient,))
+
+        self._on_leaves.append(handle := autograd.on_leaf_gradient(tensor, once))
+
+
+@dataclass(eq=False, slots=True)
+class _Picker:
+    """Hands on one of a node's gradients. A closure would be several objects for the garbage collector to visit."""
+
+    hooks: GradientHooks[Any]
+    number: int  # of its key
+    position: int
+    shape: torch.Size | None
+    convert: _Convert | None = None
+
+    def arrived(self, gradients: tuple[Any, ...]) -> None:
+        keys, receive = self.hooks._keys, self.hooks._receive
+        if receive is None:
+            return
+        gradient = gradients[self.position]
+        with torch_private.unobserved():
+            if self.shape is not None and gradient is not None:
+                gradient = gradient.reshape(self.shape)
+            if self.convert is None or (gradient := self.convert(gradient)) is not _ELSEWHERE:
+                receive(keys[self.number], gradient)
+
+
+class _View:
+    """Writing to a view in place takes its node out of the graph, and the gradient then arrives at its base.
+
+    Only backward knows whether that happened, so this keeps the view's version counter, but not its values.
+    """
+
+    def __init__(self, view: Tensor, base: Tensor) -> None:
+        self._counter = view.detach()
+        self._counter.data = view.new_empty(0)
+        self._version = torch_private.version(self._counter)
+        self._base_layout = base.shape, base.stride()
+        self._window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+
+    def from_view(self, gradient: Tensor | None) -> Any:
+        return gradient if torch_private.version(self._counter) == self._version else _ELSEWHERE
+
+    def from_base(self, gradient: Tensor | None) -> Any:
+        if torch_private.version(self._counter) == self._version:
+            return _ELSEWHERE
+        if gradient is None:
+            return None
+        return gradient.new_empty_strided(*self._base_layout).copy_(gradient).as_strided(*self._window)
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -39,53 +123,8 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_reshaped(view: Tensor, base: Tensor) -> bool:
-    return view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
-
-
-@dataclass(eq=False, slots=True)
-class _Picker:
-    """Hands on one of a node's gradients. A closure would be four objects for the garbage collector to visit."""
-
-    receive: Receiver
-    position: int
-    shape: torch.Size | None = None
-
-    def __call__(self, gradients: tuple[Any, ...]) -> None:
-        gradient = gradients[self.position]
-        if self.shape is not None and gradient is not None:
-            with torch_private.unobserved():
-                gradient = gradient.reshape(self.shape)
-        self.receive(gradient)
-
-
-def _hooks_on_a_view(output: Tensor, base: Tensor, receive: Receiver) -> list[Any]:
-    # Writing to a view in place takes its node out of the graph, and the gradient then arrives at its base.
-    # Only backward knows whether that happened, so keep the version counter, but not the values.
-    counter = output.detach()
-    counter.data = output.new_empty(0)
-    before = torch_private.version(counter)
-    base_layout = base.shape, base.stride()
-    window = output.shape, output.stride(), output.storage_offset() - base.storage_offset()
-
-    def from_view(gradient: Tensor | None) -> None:
-        if torch_private.version(counter) == before:
-            receive(gradient)
-
-    def from_base(gradient: Tensor | None) -> None:
-        if torch_private.version(counter) != before:
-            if gradient is not None:
-                with torch_private.unobserved():
-                    laid_out = gradient.new_empty_strided(*base_layout).copy_(gradient)
-                    gradient = laid_out.as_strided(*window)
-            receive(gradient)
-
-    return [_hook(output, from_view), _hook(base, from_base)]
-
-
-def edge_of(output: Tensor) -> object:
-    """A value that is equal for outputs that get the same gradient, and does not keep the graph alive."""
-    node: Any = output.grad_fn
-    return object() if node is None else (node.metadata.setdefault("trackdiag node", object()), output.output_nr)
+    is_ordinary = type(view) is Tensor and not view.is_nested and view.layout is torch.strided
+    return is_ordinary and view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
 
 
 def _plain_view(view: Tensor, base: Tensor) -> bool:
@@ -96,18 +135,3 @@ def _plain_view(view: Tensor, base: Tensor) -> bool:
     return view.layout is base.layout is torch.strided and (
         0 not in base.stride() or all(step or size <= 1 for size, step in zip(base.shape, base.stride(), strict=True))
     )
-
-
-def _hook(tensor: Tensor, receive: Receiver) -> Any:
-    if (node := tensor.grad_fn) is not None:
-        # On the node, not the tensor: `register_full_backward_hook` changes gradients, and a tensor's hooks
-        # make `torch.save` of that tensor warn.
-        return autograd.before_node(node, _Picker(receive, tensor.output_nr))
-
-    def once(gradient: Tensor) -> None:  # a leaf outlives its graph, and must not hear of the next one
-        if not torch_private.backward_keeps_graph():
-            handle.remove()
-        receive(gradient)
-
-    handle = autograd.on_leaf_gradient(tensor, once)
-    return handle

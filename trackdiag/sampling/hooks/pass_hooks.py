@@ -19,12 +19,13 @@ from trackdiag.sampling.hooks.backward import MOST_PASSES, Backward, BackwardPas
 from trackdiag.sampling.hooks.backward_measurer import BackwardMeasurer
 from trackdiag.sampling.hooks.clipping import read_again
 from trackdiag.sampling.hooks.model_calls import ModelCalls
+from trackdiag.sampling.hooks.output_reader import OutputReader
 from trackdiag.sampling.hooks.replay import ReplayRecorder
 from trackdiag.sampling.hooks.trained_calls import trained_calls
 from trackdiag.sampling.layers import Layers, parent
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.reducing import reduce_named
-from trackdiag.sampling.sample import ACTIVATIONS, ALONGSIDE, AT_STEP, OptimizerSample
+from trackdiag.sampling.sample import ALONGSIDE, AT_STEP, OptimizerSample
 from trackdiag.sampling.settings import Settings
 
 _COMPILED = Reason(
@@ -49,8 +50,6 @@ class PassHooks:
         self, layers: Layers, options: Settings, measurer: Measurer, loss_scale: LossScale, notices: Notices
     ) -> None:
         self._layers, self._options, self._measurer, self._notices = layers, options, measurer, notices
-        # The signals and measurements that are read from module calls.
-        self._subjects = {*ACTIVATIONS}.intersection(options.signals) | measurer.subjects()
         self._failure: Reason | None = None
         measure = self._reduce_gradients if "grad" in options.signals else None
         self.backward = Backward(layers, measure, self._guarded, may_skip=loss_scale.is_on)
@@ -59,10 +58,12 @@ class PassHooks:
         self.backward.on_begin.append(self.stages.listen)  # in case pipelining was imported after `watch`
         self._model_calls = ModelCalls(layers, self.backward, options.replay)
         self._backward_measurer = BackwardMeasurer(layers, self.backward, measurer, options.scaler, self._guarded)
+        self._outputs = OutputReader(layers, self.backward, measurer, options, notices)
+        self._subjects = self._outputs.subjects
         self._activations: Activations | None = None
         if (self._subjects or options.saliency) and torch_private.can_follow_backward():
             model_calls = self._model_calls if options.saliency or options.replay else None
-            self._activations = Activations(layers, self.backward, model_calls, measurer, options, notices)
+            self._activations = Activations(layers, self.backward, model_calls, self._outputs, options, notices)
             self.stages.on_forward.append(self._activations.mark_pass)
 
     def hook_new_parameters(self) -> None:
@@ -73,14 +74,14 @@ class PassHooks:
             self._backward_measurer.hook_new_parameters()
 
     def trace_nonfinite(self) -> None:
-        if self._activations is not None:
-            self._activations.trace_nonfinite()
+        self._outputs.traces_nonfinite = True
 
     def close(self) -> None:
         self._backward_measurer.close()
         self.backward.close()
         self.stages.close()
         self._model_calls.close()
+        self._outputs.close()
         if self._activations is not None:
             self._activations.close()
 
@@ -138,7 +139,7 @@ class PassHooks:
             sample.loss_scale = sample.scale_at_step
 
     def saw_whole_pass(self, held: set[int]) -> bool:
-        if not self.backward.hooked:  # nothing is measured of the passes
+        if not self.backward.hooks_any:  # nothing is measured of the passes
             return True
         return torch_private.in_backward() or any(not self._subjects or p.forwards for p in self.passes_of(held))
 
@@ -171,9 +172,9 @@ class PassHooks:
             return _SPLIT_BACKWARD
         if any(not backward.reached.isdisjoint(self.backward.incomplete) for backward in passes):
             return Reason(f"the step had more than {MOST_PASSES} backward passes")
-        calls, doubtful = trained_calls(passes, self._layers, self._activations.failed)
-        failures = self._activations.take_failures(owns)
-        self._activations.read([call for call in calls if owns(call.name)], passes, sample)
+        calls, doubtful = trained_calls(passes, self._layers, self._outputs.failed)
+        failures = self._outputs.take_failures(owns)
+        self._outputs.read([call for call in calls if owns(call.name)], passes, sample)
         seen = {call.name for call in calls} | doubtful | failures.keys()
         if self._hidden_code(seen, passes):
             if sample.share.peers:
@@ -240,8 +241,7 @@ class PassHooks:
     def stepped(self, optimizer: int, held: set[int]) -> None:
         self.backward.stepped(optimizer, held)
         self.stages.stepped()
-        if self._activations is not None:
-            self._activations.budget.renew()
+        self._outputs.budget.renew()
         if not self.backward.passes:
             self._model_calls.close()
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trackdiag.measurements.arguments import PRODUCER
 from trackdiag.observer import modules, nested, shards, torch_private
 from trackdiag.reduce import Partial
-from trackdiag.sampling.hooks import origins
 from trackdiag.sampling.hooks.call_measurer import CallMeasurer, results_of
 from trackdiag.sampling.hooks.calls import Call, Forward
-from trackdiag.sampling.hooks.output_gradients import on_gradient
+from trackdiag.sampling.hooks.output_gradients import GradientHooks
 from trackdiag.sampling.hooks.reading import ESTIMATED, Budget, Thinned
 from trackdiag.sampling.layers import Layers
 from trackdiag.sampling.measurer import Measurer
@@ -82,11 +82,11 @@ class ReplayRecorder:
             return
         self._layers.ran([module])
         counts = torch.is_grad_enabled()
-        call = Call(site.name, module, site) if counts and site.is_selected else None
+        call = Call(site.name, module, site, []) if counts and site.is_selected else None
         with torch_private.unobserved():
             if counts:
                 self._measurer.follow(forward, call, site, args, scope)
-            forward.note_layout(module)
+            forward.channel_dim = site.channel_dim or forward.channel_dim
             tag = scope.padding.leave(scope, module, tensor, forward.channel_dim) if scope else None
             if call is None:
                 return
@@ -94,28 +94,27 @@ class ReplayRecorder:
             self._measure(call, (args, inner.kwargs, called.output), tensor, forward.channel_dim)
             forward.calls.append(call)
             if tensor.requires_grad:
-                on_gradient(tensor, lambda gradient: self._arrived(call, gradient))
+                GradientHooks(self._arrived).add(tensor, call)
 
     def _measure(self, call: Call, made: tuple[Any, Any, Any], output: Tensor, channel_dim: int) -> None:
         grad_fn = output.requires_grad and output.grad_fn
         if grad_fn:
-            origins.tag(grad_fn, call.name)
+            grad_fn.metadata.setdefault(PRODUCER, call.name)
 
         def measure(output: Tensor, selection: Selection | Whole) -> None:
             call.selection, real = selection, taken(selection, output)
             call.may_hold_padding |= selection is Whole.UNMATCHED
-            self._measurer.of_output(call, made, output, real, channel_dim, grad_fn)
+            self._measurer.of_output(call, made[:2], made[2], output, real, channel_dim, grad_fn)
             self._add("act", call.name, real)
 
         call.when_known(call.tag, output, measure)
 
     def _arrived(self, call: Call, gradient: Tensor | None) -> None:
         if gradient is not None:
-            with torch_private.unobserved():
-                real = taken(call.selection, gradient)
-                self._add("act_grad", call.name, real)
-                scale = torch_private.loss_scale(self._options.scaler)
-                call.results += tuple(self._measurer.of_gradient(call, real, scale))
+            real = taken(call.selection, gradient)
+            self._add("act_grad", call.name, real)
+            scale = torch_private.loss_scale(self._options.scaler)
+            call.results += tuple(self._measurer.of_gradient(call, real, scale))
 
     def _add(self, signal: str, name: str, tensor: Tensor) -> None:
         if signal in self._pools:

@@ -110,6 +110,8 @@ def marks_no_padding(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str
     kind: type = type(module)
     if len(args) > len(positional := _parameters(kind)[0]):  # a wrapper passes them on, under names not known here
         return False
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor and positional[0] not in NAMES:  # as most are
+        return True
     for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
         if type(value) not in _PLAIN:
             is_plain = type(value) is tuple and _PLAIN.issuperset(map(type, value))
