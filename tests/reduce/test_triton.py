@@ -71,7 +71,9 @@ def test_the_values_beside_a_view_at_any_alignment_do_not_count(dtype):
 @pytest.mark.parametrize("faults", [[], [-math.inf], [math.inf], [math.nan], [math.inf, -math.inf]])
 def test_it_also_adds_up_the_values_that_are_not_finite(faults):
     (rows,) = reduce.reduce([torch.tensor([3e38, 3e38, *faults], device=DEVICE)], True)
-    np.testing.assert_equal(triton_reducer.nonfinite_sums(rows).tolist(), [sum(faults)])
+    total = triton_reducer.nonfinite_sum(rows)
+    reduce.to_host([rows])
+    np.testing.assert_equal(total(), sum(faults))
 
 
 @pytest.mark.parametrize("fault", ["differ", "could not be compiled"])

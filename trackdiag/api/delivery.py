@@ -7,7 +7,7 @@ import dataclasses
 import os
 import shlex
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from trackdiag.api.cost import Cost
 from trackdiag.core.clock import When
 from trackdiag.core.endings import Ending
 from trackdiag.core.listings import Listing
-from trackdiag.core.notices import InputError, Notices, Reason, say
+from trackdiag.core.notices import InputError, Notices, say
 from trackdiag.core.observations import Observation
 from trackdiag.core.records import Report
 from trackdiag.rules.engine import Diagnosis
+from trackdiag.sampling.assemble import assemble
 from trackdiag.sampling.distributed.pooling import Ranks
+from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.sample import Sample
 from trackdiag.sinks import Sink
 from trackdiag.sinks.record import RecordSink
@@ -40,7 +42,8 @@ class Delivery:
         sinks: Sequence[Sink],
         dir: Path | None,
         meta: dict[str, Any],
-        assemble: Callable[[Sample], tuple[Report, Mapping[str, Reason]]],
+        measurer: Measurer,
+        histograms: bool,
         ranks: Ranks,
         diagnosis: Diagnosis,
         notices: Notices,
@@ -49,7 +52,7 @@ class Delivery:
         self.latest: Report | None = None
         self.begun = False
         self.cost = Cost(notices.stopwatches, meta["every"])
-        self._sinks, self._meta, self._assemble = list(sinks), meta, assemble
+        self._sinks, self._meta, self._measurer, self._histograms = list(sinks), meta, measurer, histograms
         self._ranks, self._notices = ranks, notices
         self._record: RecordSink | None = None
         self._unrecorded: list[Observation] = []
@@ -92,6 +95,8 @@ class Delivery:
 
     def sample(self, sample: Sample) -> None:
         with self._guard("summarising a sample"):
+            for part in sample.parts:
+                part.results = self._measurer.completed(part.results)
             if (pooled := self._ranks.pool(sample)) is not None:
                 self._deliver(pooled)
 
@@ -102,7 +107,7 @@ class Delivery:
 
     def _deliver(self, sample: Sample) -> None:
         with self._guard("summarising a sample"):
-            report, withheld = self._assemble(sample)
+            report, withheld = assemble(sample, self._measurer, self._histograms)
             for reason in dict.fromkeys(withheld.values()):  # a fault has already been told, under the same cause
                 subjects = " and ".join(sorted(key for key, why in withheld.items() if why == reason))
                 message = f"{subjects} withheld from step {report.step}: {reason.text}"

@@ -20,7 +20,6 @@ from trackdiag.rules.coverage import first_steps
 from trackdiag.rules.engine import Diagnosis
 from trackdiag.rules.rule import Rule
 from trackdiag.rules.selection import declared_charts
-from trackdiag.sampling.assemble import assemble
 from trackdiag.sampling.distributed.pooling import Ranks
 from trackdiag.sampling.layers import Layers
 from trackdiag.sampling.measurer import Measurer
@@ -82,7 +81,8 @@ class Outputs:
             [*([self.wandb] if self.wandb else []), ConsoleSink(), *options.sinks],
             dir,
             meta,
-            functools.partial(assemble, measurer=measurer, histograms=options.histograms),
+            measurer,
+            options.histograms,
             ranks,
             Diagnosis(rules, notices.fault, [metric.name for metric in measurer.metrics], layer_types),
             notices,

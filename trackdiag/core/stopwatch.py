@@ -12,8 +12,28 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
+_TRUSTED = 1e-3  # seconds. A thread that loses its core or the GIL seldom has it back sooner
+
+
+class _Clock:
+    """One thread's processor time. To read that is a system call, so between readings it follows the wall clock."""
+
+    __slots__ = ("behind", "counted", "read_at")
+
+    def __init__(self) -> None:
+        self.counted = 0.0  # seconds, by all stopwatches together
+        self.read_at, self.behind = -math.inf, 0.0
+
+    def uncounted(self) -> float:
+        now = perf_counter()
+        if not 0 <= now - self.read_at < _TRUSTED:
+            self.read_at, self.behind = now, now - thread_time()
+        return now - self.behind - self.counted
+
+
 class _Thread(threading.local):
-    counted = 0.0  # seconds, by all stopwatches together
+    def __init__(self) -> None:
+        self.clock = _Clock()
 
 
 _thread = _Thread()
@@ -35,12 +55,13 @@ class Stopwatch:
     def run(self, function: Callable[..., T], *args: Any) -> T:
         if self.began == math.inf:
             self.began = perf_counter()
-        start = thread_time() - _thread.counted
+        clock = _thread.clock
+        start = clock.uncounted()
         try:
             return function(*args)
         finally:
-            own = thread_time() - _thread.counted - start
-            _thread.counted += own
+            own = max(0.0, clock.uncounted() - start)
+            clock.counted += own
             self.seconds += own
 
     def timed(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -74,4 +95,4 @@ def uncounted(function: Callable[[], T]) -> T:
 
 def programs_time() -> float:
     """The processor's seconds on this thread that no stopwatch has counted."""
-    return thread_time() - _thread.counted
+    return _thread.clock.uncounted()

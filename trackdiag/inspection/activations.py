@@ -18,13 +18,13 @@ from trackdiag.measurements.dead_units import DeadUnits
 from trackdiag.measurements.saturation import Saturation
 from trackdiag.measurements.similarity import Similarity
 from trackdiag.observer import isolation, nested, torch_private
-from trackdiag.reduce import to_host
 from trackdiag.rules.dynamics.reading import listed
 from trackdiag.sampling.assemble import assemble
 from trackdiag.sampling.hooks.replay import ReplayRecorder
 from trackdiag.sampling.layers import Layers
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.sample import OptimizerSample, Sample
+from trackdiag.sampling.transfer import bring_to_host
 
 Build = Callable[[], tuple[nn.Module, Any]]
 _IN_EVAL_MODE = "from the one batch that inspect was given, in eval mode"
@@ -90,18 +90,11 @@ class Activations:
         with torch_private.unobserved():
             part.results = self._measurer.settled(part.results)
         self._measurer.step_ended()
-        _bring_to_host(part)
+        bring_to_host(part)
+        part.results = self._measurer.completed(part.results)
         part.shown = layers.in_forward_order(layers.modules)
         part.estimate("act", _IN_EVAL_MODE)
         return assemble(Sample(step, [part], late=False, whole=True), self._measurer, histograms=True)[0]
-
-
-def _bring_to_host(part: OptimizerSample) -> None:
-    slots = [(value, own) for result in part.results for value in result.values.values() for own in ("data", "weight")]
-    waiting = [slot for slot in slots if isinstance(getattr(*slot), torch.Tensor)]
-    arrays = to_host(list(part.partials["act"].values()), [getattr(*slot) for slot in waiting])
-    for (value, own), array in zip(waiting, arrays, strict=True):
-        setattr(value, own, array)
 
 
 def _is_a_weight(name: str, prefix: str) -> bool:

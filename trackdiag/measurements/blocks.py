@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, Place
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
-from trackdiag.measurements.stacking import Stacked
+from trackdiag.measurements.stacking import Deferred, Stacked
 from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, sum_of_squares, widened
 from trackdiag.observer.attributes import stored
 
@@ -55,7 +56,7 @@ class Blocks(Measurement):
     def _applies_to(self, place: Place) -> bool:
         return _is_a_block(place)
 
-    def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
+    def on_forward(self, call: ModuleCall) -> Deferred | None:
         if not (_is_a_block(call) and call.is_dense and call.output.ndim > 1):
             return None
         given, whole = call.input, call.padded or call
@@ -67,9 +68,7 @@ class Blocks(Measurement):
         given, output = (own if self._exact else some_examples(call, own) for own in (given, call.output))
         sums = self._sums(given, output, call.channel_dim % output.ndim)
         note = None if output.shape == call.output.shape else Estimated(SOME_EXAMPLES)
-        return lambda: dict(
-            zip(("added", "given", "channels"), sums(), strict=True), branch_ratio=note, outlier_ratio=note
-        )
+        return Deferred(_named, (sums,), note)
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         rms = np.sort(np.sqrt(totals["channels"]), axis=None)  # NaN comes last. `np.median` takes ten times as long
@@ -78,6 +77,10 @@ class Blocks(Measurement):
             "branch_ratio": None if totals["given"] == 0 else np.sqrt(totals["added"] / totals["given"]),
             "outlier_ratio": None if median == 0 or rms.size < 2 else rms[-1] / median,
         }
+
+
+def _named(results: Sequence[Any], note: Estimated | None) -> Values:
+    return dict(zip(("added", "given", "channels"), results[0], strict=True), branch_ratio=note, outlier_ratio=note)
 
 
 def _sums(given: Tensor, output: Tensor, channel_dim: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall
 from trackdiag.measurements.base import Sharding, TotalPool, Values
 from trackdiag.measurements.nonlinearities import Kind, NonlinearityMeasurement
-from trackdiag.measurements.stacking import Stacked
+from trackdiag.measurements.stacking import Deferred, Stacked
 from trackdiag.reduce import reducer_for
 
 _DORMANT_BELOW = 0.025  # of the layer's mean activity: the tau of Sokar et al. 2023
@@ -57,7 +58,7 @@ class DeadUnits(NonlinearityMeasurement):
     def __init__(self) -> None:
         self._quiet_units = Stacked(_quiet_units)
 
-    def of_activation(self, kind: Kind, call: ModuleCall) -> Values | Callable[[], Values]:
+    def of_activation(self, kind: Kind, call: ModuleCall) -> Values | Deferred:
         values = call.output
         others = [dim for dim in range(values.ndim) if dim != call.channel_dim % values.ndim]
         inputs = values.numel() // values.shape[call.channel_dim]
@@ -69,7 +70,7 @@ class DeadUnits(NonlinearityMeasurement):
         if kind != "smooth relu":
             return {"inputs": inputs, "activity": activity, "dead": activity == 0, "can_die": can_die}
         later = self._quiet_units(activity, values.sum(others, dtype=torch.float32), inputs)
-        return lambda: dict(zip(("activity", "dead"), later(), strict=True), inputs=inputs, can_die=can_die)
+        return Deferred(_of_smooth_units, (later,), inputs)
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         if totals["inputs"] < _LEAST_INPUTS:
@@ -86,6 +87,10 @@ def _summed_sizes(values: Tensor, dims: list[int]) -> Tensor:
     if values.dtype is not torch.float64 and reducer_for(values.device).stays_on_device:
         return torch.linalg.vector_norm(values, 1, dims, dtype=torch.float32)
     return values.abs().sum(dims, dtype=torch.float32)
+
+
+def _of_smooth_units(results: Sequence[Any], inputs: int) -> Values:
+    return dict(zip(("activity", "dead"), results[0], strict=True), inputs=inputs, can_die=True)
 
 
 def _quiet_units(activity: Tensor, sums: Tensor, inputs: int) -> tuple[Tensor, Tensor]:

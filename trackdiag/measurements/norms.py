@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, Place
 from trackdiag.measurements.base import Estimated, Measurement, Sharding, Values, Withheld
 from trackdiag.measurements.norm_layers import Formula, channel_dim, dyt_alpha, formula_of, is_a_norm, is_named_as_dyt
-from trackdiag.measurements.stacking import Stacked
+from trackdiag.measurements.stacking import Deferred, Stacked
 from trackdiag.measurements.subsampling import SOME_EXAMPLES, some_examples, widened
 from trackdiag.observer.attributes import stored
 
@@ -90,7 +90,7 @@ class Norms(Measurement):
     def _applies_to(self, place: Place) -> bool:
         return isinstance(place.module, _BATCH_NORMS) or is_a_norm(place.module) or is_named_as_dyt(place.module)
 
-    def on_forward(self, call: ModuleCall) -> Values | Callable[[], Values]:
+    def on_forward(self, call: ModuleCall) -> Values | Deferred:
         if isinstance(call.module, _BATCH_NORMS):
             return _of_a_batch_norm(call.padded or call)
         if (alpha := dyt_alpha(call.module)) is not None and call.is_dense and call.input is not None:
@@ -111,11 +111,14 @@ class Norms(Measurement):
         spreads = formula.spreads(grouped := formula.grouped(some))
         means, count = self._means(spreads, formula, size := grouped.shape[-1]), given.numel() / size
         how = None if some is given or some.shape == given.shape else SOME_EXAMPLES
-        hows = {"norm_scale": how, "norm_eps_share": _ROUGH_EPS if formula.is_rough else how}
-        return lambda: {
-            name: (mean, count) if how is None else Estimated(how, (mean, count))
-            for (name, how), mean in zip(hows.items(), means(), strict=True)
-        }
+        return Deferred(_weighted, (means,), count, how, _ROUGH_EPS if formula.is_rough else how)
+
+
+def _weighted(results: Sequence[Any], count: float, *hows: str | None) -> Values:
+    return {
+        name: (mean, count) if how is None else Estimated(how, (mean, count))
+        for name, mean, how in zip(("norm_scale", "norm_eps_share"), results[0], hows, strict=True)
+    }
 
 
 def _means(spreads: Tensor, formula: Formula, size: int) -> tuple[Tensor, Tensor]:

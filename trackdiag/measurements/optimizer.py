@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from torch import Tensor
 from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
 from trackdiag.measurements.arguments import ParameterStep, WholeStep
-from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values, Withheld
-from trackdiag.measurements.stacking import Stacked, added
+from trackdiag.measurements.base import Measurement, TotalPool, Values, Withheld
+from trackdiag.measurements.stacking import Deferred, Stacked, added
 
 _LEAST_FLOOR = 1e-37  # with eps=0, an element that has never had a gradient would give 0 / 0
 _NO_GRADIENT = Withheld("the optimizer writes over the gradient in its step, and no copy of it was kept")
@@ -73,8 +73,9 @@ class Optimizer(Measurement):
 
     def __init__(self, exact: bool = True) -> None:
         self._exact, self._least_dims, self._sums = exact, 0 if exact else 2, Stacked(_sums, flat=True)
+        self._as_it_is = Stacked(lambda values: [values])
 
-    def on_step(self, param: ParameterStep) -> Callable[[], Values] | None:
+    def on_step(self, param: ParameterStep) -> Deferred | None:
         if param.value.ndim < self._least_dims:
             return None
         state, group = param.state, param.group
@@ -91,14 +92,15 @@ class Optimizer(Measurement):
         sums = [self._sums(*settings, *piece) for piece in pieces]
         found: dict[str, Any] = {"elements": count}
         if count < moment.numel():
-            found["adam_eps_share"] = found["adam_rms"] = Estimated(subsampling.SPACED)
+            found["adam_eps_share"] = found["adam_rms"] = subsampling.SPACED
         if grad is None:
             found["adam_rms"] = _NO_GRADIENT
         elif grad.is_sparse:  # as a dense one, it would be as large as the embedding
             rows, (correction, floor) = grad.coalesce(), _correction_and_floor(*settings)
             whole = (rows.values().square() / moment.sparse_mask(rows).values().clamp(min=floor)).sum()
-            found["squares"] = whole * correction * (count / moment.numel())
-        return lambda: found | dict(zip(("under_eps", "squares"), added(sums), strict=False))
+            squares = self._as_it_is(whole * correction * (count / moment.numel()))
+            return Deferred(_with_sparse_squares, [*sums, squares], found)
+        return Deferred(_with_sums, sums, found)
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         count = float(totals["elements"])
@@ -113,6 +115,14 @@ class Optimizer(Measurement):
             if (own := [step.grad_norms[name] for name in group.parameters if name in step.grad_norms])
         }
         return {"group_lr": {number: group.lr for number, group in step.groups.items()}, "group_grad_norm": norms}
+
+
+def _with_sums(results: Sequence[Any], found: dict[str, Any]) -> dict[str, Any]:
+    return found | dict(zip(("under_eps", "squares"), added(results), strict=False))
+
+
+def _with_sparse_squares(results: Sequence[Any], found: dict[str, Any]) -> Values:
+    return _with_sums(results[:-1], found) | {"squares": results[-1][0]}
 
 
 def _correction_and_floor(step: Any, beta: float, eps: float) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements import subsampling
 from trackdiag.measurements.arguments import ParameterStep, Weights, is_dense
 from trackdiag.measurements.base import Estimated, Measurement, TotalPool, Values
-from trackdiag.measurements.stacking import Stacked, added
+from trackdiag.measurements.stacking import Deferred, Stacked, added
 
 _MOST_KEPT = 4096  # values of each parameter's first weights
+_FROM_LATER_WEIGHTS = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
+_FROM_FIXED_VALUES = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Plasticity(Measurement):
         self._resumed = self._began_late = False
         self._distances, self._products = Stacked(_distances, flat=True), Stacked(_products, flat=True)
 
-    def before_step(self, param: Weights) -> Callable[[], Values] | None:
+    def before_step(self, param: Weights) -> Deferred | None:
         if param.value.ndim < self._least_dims:
             return None
         value, source = param.value, [*param.shard, param.value.numel()]
@@ -86,20 +88,20 @@ class Plasticity(Measurement):
             return None
         if origin.values.device != now.device:
             origin.values = origin.values.to(now.device)
-        sums, notes = self._distances(now, origin.values), {}
+        note = None
         if self._began_late:
-            notes["drift"] = Estimated("from the weights at a resume or a resizing, since no earlier ones fit")
+            note = _FROM_LATER_WEIGHTS
         elif (now is not value and now.numel() < subsampling.count(value)) or (param.shard and self._resumed):
-            notes["drift"] = Estimated(f"from at most {_MOST_KEPT:,} fixed values of each tensor")
-        return lambda: dict(zip(("moved", "first"), sums(), strict=True), **notes)
+            note = _FROM_FIXED_VALUES
+        return Deferred(_of_drift, (self._distances(now, origin.values),), note)
 
-    def on_step(self, param: ParameterStep) -> Callable[[], Values] | None:
+    def on_step(self, param: ParameterStep) -> Deferred | None:
         if param.value.ndim < 2 or param.pair is None:
             return None
         pieces, count = subsampling.pieces(param.pair, self._exact)
         products = list(itertools.starmap(self._products, pieces))
-        note = None if count >= param.value.numel() else Estimated(subsampling.SPACED)
-        return lambda: {"products": added(products)[0], "angular_update": note}
+        note = None if count >= param.value.numel() else subsampling.SPACED
+        return Deferred(_of_angle, products, note)
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
         found = {}
@@ -123,6 +125,14 @@ class Plasticity(Measurement):
             name: _Origin(torch.tensor(np.frombuffer(base64.b64decode(text), "<f4"), device="cpu"), list(source))
             for name, (source, text) in state.get("origins", {}).items()
         }
+
+
+def _of_drift(results: Sequence[Any], note: Estimated | None) -> Values:
+    return dict(zip(("moved", "first"), results[0], strict=True), drift=note)
+
+
+def _of_angle(results: Sequence[Any], note: Estimated | None) -> Values:
+    return {"products": added(results)[0], "angular_update": note}
 
 
 def _distances(now: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from trackdiag.core.metrics import Metric
 from trackdiag.measurements.arguments import ModuleCall, Place
 from trackdiag.measurements.base import Measurement, Values
 from trackdiag.measurements.nonlinearities import kind_of
-from trackdiag.measurements.stacking import Later, Stacked, added
+from trackdiag.measurements.stacking import Deferred, Later, Stacked, added
 
 _MOST_EXAMPLES, _MOST_TOKENS, _MOST_WIDTH = 8, 16, 4096
 _STACKS = (nn.Sequential, nn.ModuleList)
@@ -66,31 +67,38 @@ class Similarity(Measurement):
     def _applies_to(self, place: Place) -> bool:
         return _is_on_the_main_path(place)
 
-    def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
+    def on_forward(self, call: ModuleCall) -> Deferred | None:
         values = call.output
         if not (_is_on_the_main_path(call) and call.is_dense) or values.ndim < 2:
             return None
         groups = _examples(call)
-        found = {}
+        parts = []
         if max(group.numel() // group.shape[0] for group in groups) < 8:
             return None
         if values.ndim == 3 and call.channel_dim == -1:
             tokens = [_spaced(_spaced(group, 1, _MOST_TOKENS), 2, _MOST_WIDTH) for group in groups]
-            found["token_similarity"] = [self._compared(group) for group in tokens if group.shape[1] > 1]
+            parts = [self._compared(group) for group in tokens if group.shape[1] > 1]
+        of_tokens = len(parts)
         if len(groups) > 1:  # examples are compared over as many real tokens as the shortest has
             shortest = min(group.shape[call.token_dim] for group in groups)
             groups = [torch.cat([group.narrow(call.token_dim, 0, shortest) for group in groups])]
         if (some := groups[0]).shape[0] > 1:
-            found["sample_similarity"] = [self._compared(_spaced(some.flatten(1), 1, _MOST_WIDTH))]
-        return lambda: {
-            name: total if len(parts) == 1 else total / len(parts)
-            for plain, parts in found.items()
-            if parts
-            for name, total in zip((plain, f"scaled_{plain}"), added(parts), strict=True)
-        }
+            parts.append(self._compared(_spaced(some.flatten(1), 1, _MOST_WIDTH)))
+        return Deferred(_averaged, parts, of_tokens)
 
     def _compared(self, vectors: Tensor) -> Later:
         return self._cosines(vectors.to(torch.float32, copy=True))  # a later layer may write over them
+
+
+def _averaged(results: Sequence[Any], of_tokens: int) -> Values:
+    """The first results are between the tokens of some examples, and any further one is between examples."""
+    found = {"token_similarity": results[:of_tokens], "sample_similarity": results[of_tokens:]}
+    return {
+        name: total / len(own)
+        for plain, own in found.items()
+        if own
+        for name, total in zip((plain, f"scaled_{plain}"), added(own), strict=True)
+    }
 
 
 def _examples(call: ModuleCall) -> list[Tensor]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trackdiag import reduce
+from trackdiag.measurements.base import Values
 from trackdiag.observer import torch_private
 from trackdiag.reduce.device_rows import is_on_a_side_stream
 
@@ -22,7 +22,37 @@ _MOST_KEYS = 256
 _lock = threading.RLock()
 
 Function = Callable[..., Sequence[Tensor]]
-Later = Callable[[], Sequence[Any]]
+
+
+class Later(NamedTuple):
+    """One call's place in a stack. Called, it gives that call's results, and waits if they are still on a device."""
+
+    stack: _Stack
+    place: int
+
+    def __call__(self) -> Sequence[Any]:
+        return self.stack.results_of(self.place)
+
+
+class Deferred:
+    """What a hook returns for values that follow from stacked calls: `function` of their results, and of `more`.
+
+    A watch runs the stacks at the step, fetches each one whole with the sample, and calls this on its own thread.
+    So `more` must hold no tensor.
+    """
+
+    __slots__ = ("_function", "_more", "parts")
+
+    def __init__(self, function: Callable[..., Values], parts: Sequence[Later], *more: Any) -> None:
+        self._function, self.parts, self._more = function, parts, more
+
+    def run_stacks(self) -> None:
+        for stack, _ in self.parts:
+            if stack.waiting:
+                stack.run()
+
+    def __call__(self) -> Values:
+        return self._function([part() for part in self.parts], *self._more)
 
 
 class Stacked:
@@ -30,8 +60,7 @@ class Stacked:
 
     `function` gets each tensor with a new first dimension, must not write to it, and returns tensors that have that
     dimension too. Nothing may write to a call's tensors until its results have been asked for, unless `copies` is set.
-    The results stay tensors on a device. On the host they are floats and arrays, from one conversion for the stack.
-
+    A call's results are floats and arrays, from one conversion for the stack.
     With `flat`, tensors need only have equal sizes, and `function` gets each call's values as one row.
 
     >>> totals = Stacked(lambda values, power: [values.pow(power).sum(1)])
@@ -59,7 +88,7 @@ class Stacked:
             alone = _Stack(self._function, self._flat)
             alone.waiting.append(arguments)
             alone.run()
-            return functools.partial(alone.results_of, 0)
+            return Later(alone, 0)
         if self._copies:  # only now, since a large tensor has not had to wait
             copies = iter(torch_private.each_copied([own for own in arguments if isinstance(own, Tensor)]))
             arguments = tuple(next(copies) if isinstance(own, Tensor) else own for own in arguments)
@@ -68,7 +97,7 @@ class Stacked:
             if found is None or (stack := found()) is None or not stack.waiting:
                 stack = _Stack(self._function, self._flat)
                 self._open[alike] = weakref.ref(stack)
-            later = functools.partial(stack.results_of, len(stack.waiting))
+            later = Later(stack, len(stack.waiting))
             stack.waiting.append(arguments)
             stack.size += size
             self._at_most += size
@@ -94,17 +123,28 @@ class _Stack:
         self.waiting: list[Sequence[Any]] = []
         self.size = 0
         self._function, self._flat = function, flat
+        self.outputs: Sequence[Any] = ()  # tensors while they are on a device, and then arrays
         self._results: list[Sequence[Any]] = []
 
+    @property
+    def is_on_a_device(self) -> bool:
+        return bool(self.outputs) and isinstance(self.outputs[0], Tensor)
+
     def run(self) -> None:
-        calls, self.waiting, self.size = self.waiting, [], 0
-        results = self._function(*(_stacked(own, self._flat) for own in zip(*calls, strict=True)))
-        self._results = list(zip(*map(_of_each_call, results), strict=True))
+        with _lock:
+            if calls := self.waiting:
+                try:
+                    results = self._function(*(_stacked(own, self._flat) for own in zip(*calls, strict=True)))
+                    self.outputs = [reduce.snapshot(result, is_own=True) for result in results]
+                finally:
+                    self.waiting, self.size = [], 0
 
     def results_of(self, place: int) -> Sequence[Any]:
-        with _lock:
+        if not self._results:
             if self.waiting:
                 self.run()
+            arrays = reduce.to_host([], self.outputs) if self.is_on_a_device else self.outputs
+            self._results = list(zip(*(own.tolist() if own.ndim == 1 else own for own in arrays), strict=True))
         return self._results[place]
 
 
@@ -116,14 +156,6 @@ def _stacked(arguments: tuple[Any, ...], flat: bool) -> Any:
     return first.unsqueeze(0) if len(arguments) == 1 else torch.stack(arguments)
 
 
-def _of_each_call(result: Tensor) -> Sequence[Any]:
-    values = reduce.snapshot(result, is_own=True)
-    return values.unbind() if isinstance(values, Tensor) else values.tolist() if values.ndim == 1 else list(values)
-
-
-def added(parts: Sequence[Later]) -> Sequence[Any]:
+def added(results: Sequence[Sequence[Any]]) -> Sequence[Any]:
     """Each result, summed over the calls for the pieces of one tensor."""
-    if len(parts) == 1:
-        return parts[0]()
-    results = zip(*(part() for part in parts), strict=True)
-    return [torch.stack(own).sum(0) if isinstance(own[0], Tensor) else sum(own) for own in results]
+    return results[0] if len(results) == 1 else [sum(own) for own in zip(*results, strict=True)]

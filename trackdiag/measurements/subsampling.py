@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from trackdiag.measurements.arguments import ModuleCall, is_dense
+from trackdiag.measurements.base import Estimated
 from trackdiag.reduce.thinning import stride_for
 
 WHOLE_UP_TO, SUBSAMPLE = 1 << 16, 1 << 14  # values
-SPACED = "from evenly spaced values of each large matrix"
+SPACED = Estimated("from evenly spaced values of each large matrix")
 SOME_EXAMPLES = "from a few examples of each large batch"
 _CHUNK = 1 << 18
 

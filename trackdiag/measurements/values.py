@@ -85,6 +85,11 @@ class Result:
         rest = self.per_rank, self.hook, self.sharding, self.shard, self.withheld, self.estimated, self.later
         return Result(self.measurement, self.subject, place, self.values, site, *rest)
 
+    def emptied(self) -> Result:
+        """A copy with no values, notes or function."""
+        rest = self.site, self.per_rank, self.hook, self.sharding, self.shard
+        return Result(self.measurement, self.subject, self.place, {}, *rest)
+
     def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str], is_own: bool = False) -> None:
         """Keep copies of what a hook returned. It raises if that is not what the measurement declared.
 

@@ -56,27 +56,31 @@ def to_host(sample: Sequence[Partial], snapshots: Sequence[Tensor] = ()) -> list
     """
     if not snapshots and DeviceRow not in map(type, itertools.chain.from_iterable(sample)):
         return []
-    waiting = [(p, i, row) for p in sample for i, row in enumerate(p) if isinstance(row, DeviceRow)]
-    results = {block: block.result() for block in dict.fromkeys(row.block for *_, row in waiting)}
-    host = _fetched([*results.values(), *snapshots])
-    rows = {block: block.rows(host[id(result)]) for block, result in results.items()}
-    for partial, index, (block, place, times) in waiting:
-        partial[index] = rows[block][place] if times == 1 else partials.repeated(rows[block][place], times)
-    return [host[id(tensor)] for tensor in snapshots]
+    blocks = {row.block: None for partial in sample for row in partial if type(row) is DeviceRow}
+    host = _fetched([*(block.result() for block in blocks), *snapshots])
+    rows = {block: block.rows(result) for block, result in zip(blocks, host, strict=False)}
+    for partial in sample:
+        for index, row in enumerate(partial):
+            if type(row) is DeviceRow:
+                own = rows[row.block][row.place]
+                partial[index] = own if row.times == 1 else partials.repeated(own, row.times)
+    return host[len(blocks) :]
 
 
-def _fetched(tensors: Sequence[Tensor]) -> dict[int, np.ndarray]:
-    """Each tensor in float64, by its id. Those of one type and shape are joined in one launch."""
-    alike: dict[torch.device, dict[object, dict[int, Tensor]]] = defaultdict(lambda: defaultdict(dict))
-    for tensor in tensors:
-        alike[tensor.device][tensor.dtype, tensor.ndim > 0, tensor.shape[1:]][id(tensor)] = tensor
-    host: dict[int, np.ndarray] = {}
+def _fetched(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Each tensor in float64. Those of one type and shape are joined in one launch."""
+    alike: dict[torch.device, dict[tuple[Any, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    shapes = [tensor.shape for tensor in tensors]
+    for index, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True)):
+        alike[tensor.device][tensor.dtype, bool(shape), *shape[1:]].append(index)
+    host: list[Any] = [None] * len(tensors)
     for device, groups in alike.items():
-        joined = (list(group.values()) for group in groups.values())
         widest = torch.float32 if device.type == "mps" else torch.float64
-        flat = [(torch.cat if own[0].ndim else torch.stack)(own).reshape(-1).to(widest) for own in joined]
-        ordered = {key: tensor for group in groups.values() for key, tensor in group.items()}
-        ends = np.cumsum([tensor.numel() for tensor in ordered.values()])
-        parts = np.split(uncounted(torch.cat(flat).cpu).double().numpy(), ends[:-1])
-        host |= {key: part.reshape(tensor.shape) for (key, tensor), part in zip(ordered.items(), parts, strict=True)}
+        joined = [(torch.cat if key[1] else torch.stack)([tensors[i] for i in own]) for key, own in groups.items()]
+        rest = uncounted(torch.cat([one.reshape(-1).to(widest) for one in joined]).cpu).double().numpy()
+        for one, indices in zip(joined, groups.values(), strict=True):
+            whole, rest, start = rest[: one.numel()].reshape(one.shape), rest[one.numel() :], 0
+            for index in indices:
+                end = start + (shapes[index][0] if shapes[index] else 1)
+                host[index], start = whole[start:end] if shapes[index] else whole[start, ...], end
     return host

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,22 +29,27 @@ _interpreting = threading.Lock()  # Triton's interpreter keeps its state in glob
 
 
 class _Rows:
-    def __init__(self, result: Tensor) -> None:
-        self._result = result
+    __slots__ = ("_host", "_result", "count")
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.count, self._result = count, torch.empty(count, partials.WIDTH + 1, dtype=torch.float64, device=device)
 
     def result(self) -> Tensor:
         return self._result
 
     def rows(self, result: np.ndarray) -> np.ndarray:
+        self._host = result
         return result[:, : partials.WIDTH]
 
+    def nonfinite_sum(self) -> float:
+        return sum(self._host[:, partials.WIDTH].tolist())
 
-def nonfinite_sums(rows: Partial) -> Tensor | None:
-    """If the kernel made `rows` of a lone tensor: for each, the sum of its NaN and inf values. It takes no launch."""
+
+def nonfinite_sum(rows: Partial) -> Callable[[], float] | None:
+    """If the kernel made `rows` of a lone tensor: what gives the sum of its NaN and inf values, after `to_host`."""
     first: Any = rows[0] if rows else None
-    if not (isinstance(first, DeviceRow) and isinstance(first.block, _Rows) and len(first.block.result()) == len(rows)):
-        return None
-    return first.block.result().select(1, partials.WIDTH)
+    is_ours = type(first) is DeviceRow and type(first.block) is _Rows and first.block.count == len(rows)
+    return first.block.nonfinite_sum if is_ours else None
 
 
 @functools.cache
@@ -71,31 +77,53 @@ def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
 
 def reduce_one(tensor: Tensor, histograms: bool) -> list[Any] | None:
     """As `reduce` for one contiguous tensor, with far less Python. None for any other."""
-    if extent(tensor) is None or not works(tensor.device, tensor.dtype, histograms):
+    if (run := extent(tensor)) is None or not works(device := tensor.device, tensor.dtype, histograms):
         return None
-    return _launch([tensor], histograms)[0]
+    return _launch_alone(device, run, histograms)
 
 
 def _launch(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
     """The tensors are dense, and of one type and device."""
-    device, width = tensors[0].device, tensors[0].element_size()
-    table, ends = [], [0]
-    length = RUN * math.ceil(sum(map(Tensor.numel, tensors)) / (RUN * _MOST_RUNS))
-    for tensor in tensors:
-        address, size = tensor.data_ptr(), tensor.numel()
-        table += [(address + start * width, min(length, size - start)) for start in range(0, size, length)]
-        ends.append(len(table))
-    if len(tensors) == 1:  # as each activation is
-        places, lone = _no_table(device), (tensors[0].data_ptr(), tensors[0].numel(), length)
-    else:
-        places, lone = torch.from_numpy(np.array(table, np.int64)), (0, 0, 0)
-        if device.type == "cuda":  # a copy from memory that is not pinned would wait
-            places = places.pin_memory().to(device, non_blocking=True)
-    block = _Rows(torch.empty(len(table), partials.WIDTH + 1, dtype=torch.float64, device=device))
-    with torch.cuda.device(device) if device.type == "cuda" else _interpreting, np.errstate(all="ignore"):
-        launch = _kernel()[(len(table),)]
-        launch(places, block.result(), *lone, histograms, KINDS[tensors[0].dtype], BLOCK, **OPTIONS)
-    return [[DeviceRow(block, place) for place in range(start, end)] for start, end in itertools.pairwise(ends)]
+    device, width, kind = tensors[0].device, tensors[0].element_size(), KINDS[tensors[0].dtype]
+    addresses, sizes = list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
+    if len(tensors) == 1:
+        return [_launch_alone(device, (addresses[0], sizes[0], kind), histograms)]
+    table, ends, length = list[int](), [0], _length_for(sum(sizes))
+    for address, size in zip(addresses, sizes, strict=True):
+        for start in range(0, size, length):
+            table += address + start * width, min(length, size - start)
+        ends.append(len(table) // 2)
+    places = torch.from_numpy(np.array(table, np.int64).reshape(-1, 2))
+    if device.type == "cuda":  # a copy from memory that is not pinned would wait
+        places = places.pin_memory().to(device, non_blocking=True)
+    rows = _run(device, ends[-1], places, (0, 0, 0), kind, histograms)
+    return [rows[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _launch_alone(device: torch.device, run: tuple[int, int, int], histograms: bool) -> list[Any]:
+    address, size, kind = run
+    length = _length_for(size)
+    return _run(device, -(-size // length), _no_table(device), (address, size, length), kind, histograms)
+
+
+def _length_for(size: int) -> int:
+    """The values for one program, in a launch for so many."""
+    return RUN * -(-size // (RUN * _MOST_RUNS))
+
+
+def _run(
+    device: torch.device, count: int, places: Tensor, lone: tuple[int, int, int], kind: int, histograms: bool
+) -> list[Any]:
+    block = _Rows(count, device)
+    with torch.cuda.device(device) if device.type == "cuda" else _interpreter():
+        _kernel()[(count,)](places, block.result(), *lone, histograms, kind, BLOCK, **OPTIONS)
+    return [DeviceRow(block, place) for place in range(count)]
+
+
+@contextlib.contextmanager
+def _interpreter() -> Iterator[None]:
+    with _interpreting, np.errstate(all="ignore"):
+        yield
 
 
 @functools.cache

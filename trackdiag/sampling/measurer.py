@@ -16,6 +16,7 @@ from trackdiag.core.notices import UNSPOKEN, Notices, Reason
 from trackdiag.measurements.arguments import ModuleCall, Place, WholeStep
 from trackdiag.measurements.catalog import BUILT_IN, HOOKS, MODULE_HOOKS, ChosenMeasurement
 from trackdiag.measurements.guards import run_hook
+from trackdiag.measurements.stacking import Deferred
 from trackdiag.measurements.values import WEIGHT_HOOKS, Outcome, Result, check_weights, outcome_of, pools_of
 from trackdiag.observer import sources
 from trackdiag.sampling.layers import Site
@@ -51,6 +52,7 @@ class Measurer:
         self._takes_mask = {
             one.name for one in chosen if "mask" in inspect.signature(one.measurement.on_function).parameters
         }
+        self._in_signal: tuple[object, list[Result]] = None, []
         self.dropped: dict[str, Reason] = {}
         self._failed_on_host: dict[str, Reason] = {}  # found only after the sample was taken
         self._has_modules = True
@@ -125,7 +127,7 @@ class Measurer:
             try:
                 if (returned := function(*arguments, **keywords)) is None:
                     continue
-                result = Result(name, subject, place, hook=hook, sharding=one.measurement._sharding)
+                result = Result(name, subject, place, {}, 0, True, hook, one.measurement._sharding)
                 if callable(returned) and hook in _MAY_DEFER:
                     result.later = returned
                 else:
@@ -136,29 +138,52 @@ class Measurer:
                 self._drop(one, hook, place, error)
         return results
 
-    def in_signal(self, one: ChosenMeasurement) -> Result | None:
-        """What its `before_step` would give for any trainable weights that the `param` signal has read, if it says."""
+    def in_signal(self, one: ChosenMeasurement, names: tuple[str, ...]) -> list[Result] | None:
+        """What its `before_step` would give for trainable weights that the `param` signal has read, if it says."""
         if one.name in self._users_own or (values := one.measurement._if_in_signal) is None:
             return None
-        result = Result(one.name, one.subject("before_step"), "", per_rank=False, hook="before_step")
-        result.take(values, self._pools[one.name], one.measurement.totals)
-        return result
+        if self._in_signal[0] != (one.name, names):  # as a rule, every sample has the same
+            result = Result(one.name, one.subject("before_step"), "", per_rank=False, hook="before_step")
+            result.take(values, self._pools[one.name], one.measurement.totals)
+            self._in_signal = (one.name, names), [result.at(name, 0) for name in names]
+        return self._in_signal[1]
 
     def step_ended(self) -> None:
         for one in self.having("on_forward"):
             one.measurement._step_ended()
 
     def settled(self, results: Iterable[Result]) -> list[Result]:
-        """`results`, once the functions that hooks returned in place of values have been called."""
+        """`results`, once they need no tensor of training's. Those that are `Deferred` are left for `completed`."""
         kept = []
         for result in results:
             if (later := result.later) is not None:
                 result.later, one = None, self._chosen[name := result.measurement]
                 try:
-                    if name not in self.dropped and (returned := later()) is not None:
+                    if name in self.dropped:
+                        pass
+                    elif type(later) is Deferred:
+                        later.run_stacks()
+                        result.later = later
+                    elif (returned := later()) is not None:
                         result.take(returned, self._pools[name], one.measurement.totals, name not in self._users_own)
                 except Exception as error:
                     self._drop(one, result.hook, result.place, error)
+            if result.later or result.values or result.withheld:
+                kept.append(result)
+        return kept
+
+    def completed(self, results: Iterable[Result]) -> list[Result]:
+        """Settled results that are on the host, each with its values. It can run off the training thread."""
+        kept = []
+        for result in results:
+            if (later := result.later) is not None:
+                one = self._chosen[result.measurement]
+                result = result.emptied()  # another optimizer's sample may share its dicts
+                try:
+                    if (returned := later()) is not None:
+                        result.take(returned, self._pools[one.name], one.measurement.totals)
+                except Exception as error:
+                    self._drop_on_host(one, result.hook, result.place, error)
             if result.values or result.withheld:
                 kept.append(result)
         return kept
@@ -210,8 +235,7 @@ class Measurer:
             hook, place = "derive" if one.has("derive") else "combine", ""
             return outcome_of(one.measurement, results, step if one.has("combine") else None)
         except Exception as error:
-            self._drop(one, hook, place, error)
-            self._failed_on_host[one.name] = self.dropped[one.name]
+            self._drop_on_host(one, hook, place, error)
             return Outcome()
 
     def state_dict(self) -> dict[str, Any]:
@@ -250,6 +274,10 @@ class Measurer:
             )
         text = f"{one.label} has given no value so far: its hooks were not called, or returned nothing to record"
         return Reason(text, cause=UNSPOKEN if self._samples < _SAMPLES_OF_GRACE else "")
+
+    def _drop_on_host(self, one: ChosenMeasurement, hook: str, place: str, error: Exception) -> None:
+        self._drop(one, hook, place, error)
+        self._failed_on_host[one.name] = self.dropped[one.name]
 
     def _drop(self, one: ChosenMeasurement, hook: str, place: str, error: Exception) -> None:
         detail = (

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from trackdiag.core.notices import Notices, Reason
@@ -16,7 +14,6 @@ from trackdiag.measurements.arguments import Group
 from trackdiag.measurements.catalog import BACKWARD_HOOKS
 from trackdiag.measurements.values import WEIGHT_HOOKS
 from trackdiag.observer import distributed_private, shards, torch_private
-from trackdiag.reduce import to_host
 from trackdiag.sampling.clock.optimizers import TrackedOptimizer
 from trackdiag.sampling.hooks.backward import BackwardPass
 from trackdiag.sampling.hooks.pass_hooks import PassHooks
@@ -24,9 +21,9 @@ from trackdiag.sampling.layers import Layers, parent
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.ownership import Ownership
 from trackdiag.sampling.parameter_steps import ParameterSteps, measure_weights
-from trackdiag.sampling.reducing import PieceRows
 from trackdiag.sampling.sample import ACTIVATIONS, NO_SCALER, OptimizerSample
 from trackdiag.sampling.settings import Settings
+from trackdiag.sampling.transfer import bring_to_host
 from trackdiag.sampling.updates import Updates
 from trackdiag.sampling.weights import WeightRows
 
@@ -221,33 +218,9 @@ class StepReader:
                     f"from about one value in {self._updates.least_stride} of each large tensor, "
                     "to keep the copy within update_budget_mb"
                 )
-        self._bring_to_host()
-        sample.shown = self._layers.in_forward_order(self._layers.planned(_selected_names))
-        return sample
-
-    def _bring_to_host(self) -> None:
-        sample = self.sample
-        partials = list(itertools.chain.from_iterable(table.values() for table in sample.partials.values()))
-        has_pieces = PieceRows in map(type, partials)
-        partials += [rows for _, _, rows, _ in (sample.device_calls.calls if sample.device_calls else ())]
-        values = [value for result in sample.results for value in result.values.values()]
-        pieces = {
-            (signal, name): rows
-            for signal, table in sample.partials.items()
-            if has_pieces and signal != "param"
-            for name, rows in table.items()
-            if isinstance(rows, PieceRows)
-        }
-        waiting: list[tuple[object, str]] = [(own, "data") for own in values if isinstance(own.data, Tensor)]
-        waiting += [(own, "weight") for own in values if own.weight is not None and isinstance(own.weight, Tensor)]
-        waiting += [(rows, "values") for rows in pieces.values() if isinstance(rows.values, Tensor)]
-        totals = sample.device_calls.totals() if sample.device_calls else ()
-        waiting += [(total, "value") for total in totals if isinstance(total.value, Tensor)]
-        with torch_private.unobserved():
-            arrays = to_host(partials, [getattr(*slot) for slot in waiting])
-        for (value, part), array in zip(waiting, arrays, strict=True):
-            setattr(value, part, array)
-        sample.share.gradient_pieces = {key: (rows.piece, rows.values) for key, rows in pieces.items()}
+        bring_to_host(sample)
         calls, sample.device_calls = sample.device_calls, None
         if calls is not None and (origin := calls.origin(sample.partials, self._layers.parameters)) is not None:
             sample.scalars[f"nonfinite_forward/{origin}"] = 1.0
+        sample.shown = self._layers.in_forward_order(self._layers.planned(_selected_names))
+        return sample

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -17,9 +17,14 @@ from trackdiag.sampling.layers import parent
 
 INPUT = "input"
 _MOST_VIEWS = 64
+_PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
 
 
-def floats_in(inputs: Any) -> list[Tensor]:
+def floats_in(inputs: tuple[Any, Any]) -> list[Tensor]:
+    """The floating-point tensors among a call's arguments and keywords."""
+    given = (*inputs[0], *inputs[1].values())
+    if _PLAIN.issuperset(map(type, given)):  # as nearly always, and then there is no need to search
+        return [t for t in given if type(t) is Tensor and t.is_floating_point() and not t.is_nested]
     return [shards.local(t) for _, t in nested.tensors(inputs) if t.is_floating_point() and not t.is_nested]
 
 
@@ -48,19 +53,19 @@ def made_here(module: nn.Module, inputs: Any, output: Tensor) -> int:
     return 2 if values.is_complex() or bool((values.isnan() | values.isposinf()).any()) else 1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Total:
     """The sum of a tensor on a device, which is finite only if every value is. It crosses with the sample."""
 
-    value: Any  # the sum, or its terms
+    value: Any  # the sum, or a function that gives it once `rows` are on the host
+    rows: Partial | None = None
 
     @property
     def sum(self) -> float:
-        return float(sum(np.ravel(self.value).tolist()))
+        return float(self.value if self.rows is None else self.value())
 
 
-@dataclass(frozen=True)
-class CallSums:
+class CallSums(NamedTuple):
     """Sums of a call's input and output, read later to locate a NaN."""
 
     inputs: list[Total]
@@ -85,11 +90,10 @@ class DeviceCalls:
         return list(dict.fromkeys([*of_calls, *(total for own in self.inputs for part in own for total in part)]))
 
     def origin(self, rows: Mapping[str, Mapping[str, Partial]], parameters: Mapping[str, Tensor]) -> str | None:
-        bad = [call for call in self.calls if not np.isfinite(call[3].output.sum)]
         # At a padded position it does no harm, unless it gets to a real one or to a gradient.
-        if not bad or not any(
-            shows_nonfinite(own) for signal in ("act", "grad") for own in rows.get(signal, {}).values()
-        ):
+        if not any(shows_nonfinite(own) for signal in ("act", "grad") for own in rows.get(signal, {}).values()):
+            return None
+        if not (bad := [call for call in self.calls if not np.isfinite(call[3].output.sum)]):
             return None
         if any(all(map(_hold_nonfinite, own)) for own in self.inputs):
             return INPUT

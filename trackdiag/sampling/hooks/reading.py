@@ -70,8 +70,8 @@ class ReductionCache:
 
 
 def _added_up(tensor: Tensor, rows: Partial | None) -> Total:
-    if rows and (sums := triton_reducer.nonfinite_sums(rows)) is not None:
-        return Total(sums)
+    if rows and (nonfinite_sum := triton_reducer.nonfinite_sum(rows)) is not None:
+        return Total(nonfinite_sum, rows)
     values = torch_private.stored_values(tensor)
     return Total(values.sum(dtype=torch.float64 if values.dtype is torch.float64 else torch.float32))
 
