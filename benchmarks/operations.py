@@ -9,7 +9,6 @@ import collections
 import contextlib
 import os
 import sys
-import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -21,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import trackdiag
 from benchmarks.scratch import scratch
 from trackdiag.observer import torch_private
-from trackdiag.reduce import partials, triton_reducer
+from trackdiag.reduce import fused, partials, triton_reducer
 
 OURS = str(Path(trackdiag.__file__).parent)
 NO_KERNEL = ("empty", "new_empty", "promote_types", "lift_fresh", "_local_scalar_dense", "_pin_memory", "is_pinned")
@@ -82,29 +81,20 @@ def gpt2(width):
     return GPT2LMHeadModel(GPT2Config(use_cache=False, **narrow))
 
 
-def host_times():
-    """The seconds of an unwatched step and of a sample, where the tensors are so small that nearly all is Python's."""
+def triton_on_the_host():
+    """Lets the Triton path run at speed on the CPU, where the fused kernel stands in for each launch."""
 
-    class Kernel:
-        def __getitem__(self, _):
-            return lambda _, rows, *more, **__: np.copyto(rows.numpy()[:, :-1], partials.constant(1.0, 1))
+    def launch(table, rows, start, total, length, histograms, kind, *_, **__):
+        width = 4 if kind == partials.FLOAT32 else 2
+        runs = [(start + at * width, min(length, total - at)) for at in range(0, total, length or 1)] or table.tolist()
+        found = np.zeros((len(runs), partials.WIDTH))
+        fused._kernel(np.array([(*run, kind) for run in runs]), found, histograms, fused._HALVES)
+        (rows := rows.numpy())[:, :-1], rows[:, -1] = found, 0
 
-    def step(model, optimizer):
-        tokens, began = torch.randint(1000, (2, 8)), time.perf_counter()
-        optimizer.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-        seconds = time.perf_counter() - began
-        monitor.flush()
-        return seconds
-
-    os.environ["TRACKDIAG_REDUCER"] = "triton"
-    pairs = [(model := gpt2(12), torch.optim.AdamW(model.parameters())) for _ in range(2)]
-    with (
-        mock.patch.multiple(triton_reducer, _kernel=Kernel, works=lambda *_: True),
-        trackdiag.watch(model, every=1, run=False, rules=False, dir="host", strict=True) as monitor,
-    ):
-        return np.median([[step(*pair) for pair in pairs] for _ in range(40)], axis=0)
+    fused.ready(waits=True)
+    os.environ["TRITON_INTERPRET"] = "1"
+    kernel = collections.defaultdict(lambda: launch)
+    return mock.patch.multiple(triton_reducer, _kernel=lambda: kernel, works=lambda *_: True, is_installed=lambda: True)
 
 
 def of_a_step(device, reducer, micro_batches=1, **options):
@@ -150,9 +140,6 @@ def report(device):
             sample, other = of_a_step(device, reducer, **options)
             counts = (f"{what} {sample[what]:6,}, {other[what]}" for what in ("operations", "launches", "waits"))
             print(f"  {reducer:8} {name:16} {'   '.join(counts)}", flush=True)
-    if device == "cpu" and triton_reducer.is_installed():
-        plain, sampled = host_times()
-        print(f"  on the host, a step takes {1e3 * plain:.0f} ms, and a sample adds {1e3 * (sampled - plain):.0f} ms")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ same round, with the quartiles. What a contender does on its other threads is wa
 do the same work, the optimizer does nothing, which steadies the timing. The counts of operations come last.
 
 The model "narrow" is GPT-2 at width 32, on one thread. What a sample adds to it is nearly all Python, which a GPU does
-not speed up, so it gives the figure for a GPU user.
+not speed up. A GPU's path has more Python than the CPU's, so it is timed too, and gives the figure for a GPU user.
 """
 
 import argparse
@@ -191,10 +191,10 @@ class Narrow:
         return 0.0 if self.monitor is None else sum(one.seconds for one in self.monitor._notices.stopwatches)
 
 
-def python_cost(options):
+def python_cost(options, reducer, path):
     import wandb
 
-    os.environ["TRACKDIAG_REDUCER"] = "fused"
+    os.environ["TRACKDIAG_REDUCER"] = reducer
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     folder = tempfile.mkdtemp(dir=options.scratch)
@@ -206,7 +206,7 @@ def python_cost(options):
         contenders[1].monitor.close()
     torch.set_num_threads(threads)
     step = np.median(training[0]) / 2
-    print(f"\nnarrow GPT-2, a default sample: step {1e3 * step:.1f} ms, {training.shape[1]} rounds")
+    print(f"\nnarrow GPT-2, a default sample on {path}: step {1e3 * step:.1f} ms, {training.shape[1]} rounds")
     rows = {"the training thread": training, "all threads, with W&B": everything, "by the watch's own count": counted}
     for title, (plain, watched) in rows.items():
         median, low, high = np.percentile(watched - plain, [50, 25, 75])
@@ -236,7 +236,9 @@ def main():
         peers.append("torchlens")
     with scratch() as options.scratch:
         if "narrow" in options.models:
-            python_cost(options)
+            python_cost(options, "fused", "the CPU's path")
+            with operations.triton_on_the_host():
+                python_cost(options, "triton", "a GPU's path")
         for name in [name for name in options.models if name != "narrow"]:
             build, batch = MODELS[name]
             if "peers" not in options.skip:  # this work does not grow with the batch, so a short step lessens the noise

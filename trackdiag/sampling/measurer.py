@@ -86,6 +86,10 @@ class Measurer:
             self._drop(one, hook, place.name, error)
             return False
 
+    def are_idle(self, able: Sequence[ChosenMeasurement], name: str, module: nn.Module, dtype: torch.dtype) -> bool:
+        """Whether none of their `on_forward` would do anything with a call."""
+        return all(one.name not in self._users_own and one.measurement._is_idle(name, module, dtype) for one in able)
+
     def after_node(self, kind: str) -> list[ChosenMeasurement]:
         """Those whose `between_modules` may find something in the output of that kind of autograd node."""
         if kind not in self._after_node:

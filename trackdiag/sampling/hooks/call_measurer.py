@@ -76,8 +76,12 @@ class CallMeasurer:
 
         `real` is `output` without its padding. `grad_fn` is False if no gradient will come.
         """
-        plan = self._measurer.plan(call.site, call.module, output.dtype)
-        if not (plan.forward or plan.backward) or shards.is_sharded(output):
+        plan = self._measurer.plan(call.site, call.module, dtype := output.dtype)
+        if not plan.backward and (
+            not plan.forward or self._measurer.are_idle(plan.forward, call.name, call.module, dtype)
+        ):
+            return
+        if shards.is_sharded(output):
             return
         whole = _described(call, *inputs, returned, output, channel_dim, grad_fn or None)
         seen = self._without_padding(whole, call.selection, real)
