@@ -99,12 +99,14 @@ class Result:
         if type(returned) is not dict and not isinstance(returned, Mapping):
             raise TypeError(f"a hook returns None or a dict by metric name, not a {type(returned).__name__}")
         for name, given in returned.items():
-            if name not in pools:
+            if (pool := pools.get(name)) is None:
                 raise ValueError(
                     f"it returned {name!r}, which it does not declare. It declares {near(str(name), pools)}"
                 )
-            if type(given) in _NUMBERS and pools[name] != "rows":  # as most are
-                self.values[name] = Value(pools[name], float(given))
+            if given is None:
+                continue
+            if type(given) in _NUMBERS and pool != "rows":  # as most are
+                self.values[name] = Value(pool, float(given))
                 continue
             if isinstance(given, Estimated):
                 self.estimated[name], given = given.how, given.value
@@ -112,7 +114,7 @@ class Result:
                 self.withheld[name] = given.reason
             elif given is not None:
                 most = np.inf if name in totals else MOST_ELEMENTS
-                value = self.values[name] = _checked(name, given, pools[name], most, is_own)
+                value = self.values[name] = _checked(name, given, pool, most, is_own)
                 if value.weight is not None:
                     check_weights({name: value})
 

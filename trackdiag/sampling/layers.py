@@ -49,6 +49,7 @@ class _Listing:
     walked: list[nn.Module] = field(default_factory=list)  # wrappers too
     members: list[object] | None = None  # of those, unless only a walk can tell
     planned: dict[Callable[[Layers], Any], Any] = field(default_factory=dict)
+    last_sorted: tuple[object, Sequence[str]] = None, ()  # the input of `in_forward_order`, and its result
 
     @property
     def is_current(self) -> bool:
@@ -214,11 +215,13 @@ class Layers:
 
     def in_forward_order(self, names: Iterable[str]) -> list[str]:
         """Sort module or parameter names. One that was never seen to run stays after its declared neighbour."""
-        places, last = dict(self._order), -1
-        for name, holder in self.planned(_holders).items():
-            last = places[name] = self._order.get(holder, last)
-        names = list(names)
-        return sorted(names, key=(dict.fromkeys(names, -1) | places).__getitem__)
+        given = list(names)
+        if (key := (given, list(self._order))) != self._listing.last_sorted[0]:  # as a rule, each sample asks the same
+            places, last = dict(self._order), -1
+            for name, holder in self.planned(_holders).items():
+                last = places[name] = self._order.get(holder, last)
+            self._listing.last_sorted = key, sorted(given, key=(dict.fromkeys(given, -1) | places).__getitem__)
+        return list(self._listing.last_sorted[1])
 
 
 def _selected_parameters(layers: Layers) -> dict[str, nn.Parameter]:
