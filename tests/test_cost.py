@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import trackdiag
+from trackdiag.core import stopwatch
 from trackdiag.core.stopwatch import Stopwatch, uncounted
 from trackdiag.sinks.wandb.outbox import outbox_of
 
@@ -133,3 +134,20 @@ def test_nothing_is_said_unless_a_larger_every_would_help(clocks, capsys, case):
     }
     train(clocks, 40, every=2, **options[case])
     assert "samples take" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("waits", [0, 0.005])
+def test_brief_calls_are_counted_with_few_system_calls_and_without_their_waits(clocks, monkeypatch, waits):
+    readings, read = [], stopwatch.thread_time
+    monkeypatch.setattr(stopwatch, "thread_time", lambda: readings.append(1) or read())
+    watch = stopwatch.Stopwatch()
+
+    def hook(number):
+        clocks.spend(1e-5)
+        clocks.wall += waits * (number % 100 == 0)
+
+    for number in range(1000):
+        watch.run(hook, number)
+        clocks.spend(3e-5)
+    assert watch.seconds == pytest.approx(0.01)
+    assert len(readings) < 60

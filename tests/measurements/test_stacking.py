@@ -10,7 +10,7 @@ from torch import nn
 
 import trackdiag
 from tests.support.one_step import one_step
-from trackdiag.measurements import stacking, subsampling
+from trackdiag.measurements import norms, stacking, subsampling
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.sampled_from([1, 2])), max_size=30), st.randoms())
@@ -29,6 +29,31 @@ def test_each_call_gets_its_own_result_whatever_it_is_stacked_with(calls, random
     random.shuffle(waiting)
     assert all(later()[0] == expected for later, expected in waiting)
     assert sum(held) == sum(size for size, _ in calls) and max(held, default=0) <= 50 + 30
+
+
+@given(st.lists(st.sampled_from(["matrix", "transposed", "spaced", "vector"]), min_size=1, max_size=6))
+def test_a_flat_stack_has_each_calls_values_in_their_own_order(layouts):
+    ways = {
+        "matrix": lambda x: x[:12].view(3, 4),
+        "transposed": lambda x: x[:12].view(3, 4).T,
+        "spaced": lambda x: x[::2],
+        "vector": lambda x: x[:12],
+    }
+    tensors = [ways[layout](torch.arange(24.0) + 100 * i) for i, layout in enumerate(layouts)]
+    stacked = stacking.Stacked(lambda values: [values], flat=True)
+    waiting = [stacked(tensor) for tensor in tensors]
+    assert len({later.stack for later in waiting}) == 1
+    assert [later()[0].tolist() for later in waiting] == [tensor.flatten().tolist() for tensor in tensors]
+
+
+def test_a_fault_in_finishing_stacked_values_withholds_only_that_measurement(monkeypatch):
+    monkeypatch.setattr(norms, "_weighted", lambda *_: 1 / 0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))
+    with pytest.warns(trackdiag.TrackdiagWarning, match="Norms failed in on_forward for '1'") as told:
+        report = one_step(model, lambda m: m(torch.randn(3, 4)).sum(), strict=False)
+    assert len(told) == 1
+    assert "ZeroDivisionError" in report.withheld["norms"]
+    assert "sample_similarity/1" in report.scalars
 
 
 def test_calls_of_one_shape_share_a_run_and_unwanted_ones_get_none():

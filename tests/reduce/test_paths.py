@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,6 +38,24 @@ def test_the_number_of_kernels_does_not_grow_with_the_number_of_tensors():
             batched.reduce(tensors, True)
         counts.append(len(kernels.names))
     assert counts[0] == counts[1] < 100
+
+
+def test_evenly_spaced_values_of_many_tensors_are_joined_in_one_kernel():
+    tensors = [torch.randn(20)[::2] for _ in range(5)] + [torch.randn(2, 5)]
+    with Kernels() as kernels:
+        torch_private.joined(tensors)
+    assert kernels.names == ["cat.default"]
+
+
+SHAPES = st.lists(st.integers(0, 3), max_size=3)
+
+
+@given(st.lists(st.tuples(SHAPES, st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]))))
+def test_each_snapshot_comes_to_the_host_with_its_own_shape_and_values(kinds):
+    tensors = [(10 * torch.rand(shape)).to(dtype) for shape, dtype in kinds]
+    tensors += tensors[:1]
+    found = [(array.shape, array.tolist()) for array in reduce.to_host([], tensors)]
+    assert found == [(tensor.shape, tensor.double().tolist()) for tensor in tensors]
 
 
 def test_a_sample_reads_no_value_on_the_way_and_crosses_once(monkeypatch):

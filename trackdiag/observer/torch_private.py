@@ -130,8 +130,10 @@ def each_copied(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """The values of dense tensors of one type, end to end, with no call from Python for each."""
-    return torch._utils._flatten_dense_tensors(tensors)
+    """The values of dense tensors of one type, end to end."""
+    if all(map(Tensor.is_contiguous, tensors)):  # it would copy any other, but makes no call from Python for each
+        return torch._utils._flatten_dense_tensors(tensors)
+    return torch.cat([own if own.ndim == 1 else own.flatten() for own in tensors])
 
 
 def each_norm(tensors: list[Tensor]) -> list[Tensor]:
@@ -297,7 +299,7 @@ def runs_users_code(module: torch.nn.Module) -> bool:
     own = vars(module)
     tables = own.get("_forward_pre_hooks"), own.get("_forward_hooks"), *_global_hooks
     if not any(tables) and "forward" not in own:
-        return not _is_a_library(getattr(type(module).forward, "__module__", None) or "")
+        return not _is_a_library(getattr(getattr(type(module), "forward", None), "__module__", None) or "")
     hooks = [hook for table in tables if table for hook in [*table.values()]]
     return not all(map(_from_a_library, (module.forward, *hooks)))
 

@@ -97,7 +97,7 @@ class ReplayRecorder:
                 GradientHooks(self._arrived).add(tensor, call)
 
     def _measure(self, call: Call, made: tuple[Any, Any, Any], output: Tensor, channel_dim: int) -> None:
-        grad_fn = output.requires_grad and output.grad_fn
+        grad_fn: Any = output.requires_grad and output.grad_fn
         if grad_fn:
             grad_fn.metadata.setdefault(PRODUCER, call.name)
 
