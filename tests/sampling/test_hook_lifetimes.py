@@ -9,6 +9,7 @@ from torch import nn
 
 import trackdiag
 from tests.support.one_step import one_step
+from trackdiag.sampling.hooks import calls as kept_calls
 from trackdiag.sampling.hooks.calls import Call
 from trackdiag.sampling.hooks.output_gradients import GradientHooks
 
@@ -64,6 +65,27 @@ def test_a_pass_that_no_backward_reaches_goes_with_its_graph_and_needs_no_collec
             assert not [own for own in gc.get_objects() if type(own) is Call]
     finally:
         gc.enable()
+
+
+def test_a_node_that_outlives_the_samples_is_left_with_no_hook():
+    model, x = nn.Sequential(nn.Identity(), nn.Linear(4, 1)), torch.randn(3, 4, requires_grad=True) + 1
+    report = one_step(model, lambda m: m(x).sum())
+    assert "0" in report.tensors["act_grad"]
+    own = x.grad_fn.register_prehook(lambda _: None)
+    assert list(own.hooks_dict_ref()) == [own.id]
+
+
+def test_calls_that_no_backward_follows_are_bounded_while_the_latest_graph_lives(monkeypatch):
+    monkeypatch.setattr(kept_calls, "_MOST_CALLS", 5)
+    model = layers()
+
+    def rollout(model):
+        for _ in range(20):
+            output = model[0](torch.randn(3, 4))
+        assert sum(type(own) is Call for own in gc.get_objects()) == 5
+        return output.sum()
+
+    one_step(model, rollout)
 
 
 @pytest.mark.parametrize("is_a_leaf", [False, True])

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,8 +59,8 @@ class ModelCalls:
 
     def close(self) -> None:
         with self._lock:
-            hooks, self._calls, self._hooks = self._hooks, [], GradientHooks(self._arrived)
-        hooks.remove()
+            self._calls = []
+            self._hooks.remove()
 
     def before(self, args: tuple[Any, ...]) -> None:
         if any(torch_private.is_transformed(tensor) for _, tensor in nested.tensors(args)):
@@ -88,14 +87,14 @@ class ModelCalls:
                 dropped += [c for c in self._calls if c.passes and c not in trained[-1:]]
             self._calls = [*(c for c in self._calls if c not in dropped), call]
             for path, tensor in {id(tensor): (path, tensor) for path, tensor in outputs}.values():
-                self._hooks.add(tensor, (weakref.ref(call), path))
+                self._hooks.add(tensor, (call, path))
 
     def _trained(self) -> list[ModelCall]:
         return [call for call in self._calls if any(map(self._backward.may_count, call.passes))]
 
-    def _arrived(self, output: tuple[Callable[[], ModelCall | None], nested.Path], gradient: Tensor | None) -> None:
-        call, path = output[0](), output[1]
-        if call is not None and gradient is not None and not isolation.paused():
+    def _arrived(self, output: tuple[ModelCall, nested.Path], gradient: Tensor | None) -> None:
+        call, path = output
+        if gradient is not None and not isolation.paused():
             call.passes.append(self._backward.current().number)
             if self._replay:
                 call.output_gradients.append((call.passes[-1], path, _copied(gradient)))

@@ -21,51 +21,49 @@ _ELSEWHERE = object()
 class GradientHooks(Generic[T]):
     """Calls `receive`, inside `unobserved`, with an output's key and its gradient in each backward that reaches it.
 
-    Only the graph keeps it alive. Hooks on nodes are not removed one by one: they let go of everything, and go with
-    their graph.
+    Its hooks keep it alive, and it holds neither them nor the keys, so each key goes with its output's graph.
     """
 
     def __init__(self, receive: Callable[[T, Tensor | None], None]) -> None:
-        self._receive: Callable[[T, Tensor | None], None] | None = receive
-        self._keys: list[T] = []
-        self._on_leaves: list[Any] = []
+        self.receive = receive
+        self._handles: list[Any] = []
 
     def remove(self) -> None:
-        self._receive, self._keys = None, []
-        while self._on_leaves:
-            self._on_leaves.pop().remove()
+        """A node may outlive every sample, as that of an input which is made once does."""
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            handle.remove()
 
     def add(self, output: Tensor, key: T, linear: nn.Module | None = None) -> None:
         """Call it inside `unobserved`. `linear`, if given, has just returned `output`, and may be a linear layer."""
-        number = len(self._keys)
-        self._keys.append(key)
         base = torch_private.base_of(output)
         if base is None or (node := base.grad_fn) is None:
-            self._hook(output, number)
+            self._hook(output, key)
         elif linear is not None and _is_linear(linear) and _is_reshaped(output, base):
             # Nothing else has the product, so its gradient is the view's, whether or not that is written over.
-            autograd.before_node(node, _Picker(self, number, base.output_nr, output.shape).arrived)
+            self._handles.append(autograd.before_node(node, _Picker(self, key, base.output_nr, output.shape).arrived))
         elif _plain_view(output, base):
             view = _View(output, base)
-            self._hook(output, number, view.from_view)
-            self._hook(base, number, view.from_base)
+            self._hook(output, key, view.from_view)
+            self._hook(base, key, view.from_base)
         else:
-            self._hook(output, number)
+            self._hook(output, key)
 
-    def _hook(self, tensor: Tensor, number: int, convert: _Convert | None = None) -> None:
+    def _hook(self, tensor: Tensor, key: T, convert: _Convert | None = None) -> None:
         if (node := tensor.grad_fn) is not None:
             # On the node, not the tensor: `register_full_backward_hook` changes gradients, and a tensor's hooks
             # make `torch.save` of that tensor warn.
-            autograd.before_node(node, _Picker(self, number, tensor.output_nr, None, convert).arrived)
+            picker = _Picker(self, key, tensor.output_nr, None, convert)
+            self._handles.append(autograd.before_node(node, picker.arrived))
             return
-        picker = _Picker(self, number, 0, None, convert)
+        picker = _Picker(self, key, 0, None, convert)
 
         def once(gradient: Tensor) -> None:  # a leaf outlives its graph, and must not hear of the next one
             if not torch_private.backward_keeps_graph():
                 handle.remove()
             picker.arrived((gradient,))
 
-        self._on_leaves.append(handle := autograd.on_leaf_gradient(tensor, once))
+        self._handles.append(handle := autograd.on_leaf_gradient(tensor, once))
 
 
 @dataclass(eq=False, slots=True)
@@ -73,21 +71,18 @@ class _Picker:
     """Hands on one of a node's gradients. A closure would be several objects for the garbage collector to visit."""
 
     hooks: GradientHooks[Any]
-    number: int  # of its key
+    key: Any
     position: int
     shape: torch.Size | None
     convert: _Convert | None = None
 
     def arrived(self, gradients: tuple[Any, ...]) -> None:
-        keys, receive = self.hooks._keys, self.hooks._receive
-        if receive is None:
-            return
         gradient = gradients[self.position]
         with torch_private.unobserved():
             if self.shape is not None and gradient is not None:
                 gradient = gradient.reshape(self.shape)
             if self.convert is None or (gradient := self.convert(gradient)) is not _ELSEWHERE:
-                receive(keys[self.number], gradient)
+                self.hooks.receive(self.key, gradient)
 
 
 class _View:
