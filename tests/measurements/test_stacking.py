@@ -1,6 +1,7 @@
 """Arithmetic that is put off, to be done for many layers at once."""
 
 import gc
+import pickle
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import trackdiag
 from tests.support.one_step import one_step
 from trackdiag.measurements import norms, stacking, subsampling
+from trackdiag.measurements.catalog import BUILT_IN
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.sampled_from([1, 2])), max_size=30), st.randoms())
@@ -54,6 +56,20 @@ def test_a_fault_in_finishing_stacked_values_withholds_only_that_measurement(mon
     assert len(told) == 1
     assert "ZeroDivisionError" in report.withheld["norms"]
     assert "sample_similarity/1" in report.scalars
+
+
+def test_a_fault_in_finishing_one_micro_batch_leaves_no_number_from_the_others(monkeypatch):
+    ways = [norms._weighted, lambda *_: 1 / 0]
+    monkeypatch.setattr(norms, "_weighted", lambda *given: ways.pop(0)(*given))
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))
+    with pytest.warns(trackdiag.TrackdiagWarning, match="Norms failed"):
+        report = one_step(model, lambda m: (m(torch.randn(3, 4)) + m(torch.randn(3, 4))).sum(), strict=False)
+    assert "norm_scale/1" not in report.scalars
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_new_measurement_can_be_pickled(name):
+    assert type(pickle.loads(pickle.dumps(BUILT_IN[name]()))) is BUILT_IN[name]
 
 
 def test_calls_of_one_shape_share_a_run_and_unwanted_ones_get_none():

@@ -96,7 +96,7 @@ class Delivery:
     def sample(self, sample: Sample) -> None:
         with self._guard("summarising a sample"):
             for part in sample.parts:
-                part.results = self._measurer.completed(part.results)
+                self._measurer.complete(part)
             if (pooled := self._ranks.pool(sample)) is not None:
                 self._deliver(pooled)
 

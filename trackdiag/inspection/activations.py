@@ -91,7 +91,7 @@ class Activations:
             part.results = self._measurer.settled(part.results)
         self._measurer.step_ended()
         bring_to_host(part)
-        part.results = self._measurer.completed(part.results)
+        self._measurer.complete(part)
         part.shown = layers.in_forward_order(layers.modules)
         part.estimate("act", _IN_EVAL_MODE)
         return assemble(Sample(step, [part], late=False, whole=True), self._measurer, histograms=True)[0]

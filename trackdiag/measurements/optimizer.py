@@ -73,7 +73,7 @@ class Optimizer(Measurement):
 
     def __init__(self, exact: bool = True) -> None:
         self._exact, self._least_dims, self._sums = exact, 0 if exact else 2, Stacked(_sums, flat=True)
-        self._as_it_is = Stacked(lambda values: [values])
+        self._as_it_is = Stacked(_unchanged)
 
     def on_step(self, param: ParameterStep) -> Deferred | None:
         if param.value.ndim < self._least_dims:
@@ -115,6 +115,10 @@ class Optimizer(Measurement):
             if (own := [step.grad_norms[name] for name in group.parameters if name in step.grad_norms])
         }
         return {"group_lr": {number: group.lr for number, group in step.groups.items()}, "group_grad_norm": norms}
+
+
+def _unchanged(values: Tensor) -> list[Tensor]:
+    return [values]
 
 
 def _with_sums(results: Sequence[Any], found: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from trackdiag.measurements.stacking import Deferred
 from trackdiag.measurements.values import WEIGHT_HOOKS, Outcome, Result, check_weights, outcome_of, pools_of
 from trackdiag.observer import sources
 from trackdiag.sampling.layers import Site
+from trackdiag.sampling.sample import OptimizerSample
 
 # A measurement may rightly wait for a later step or a slower optimizer, so it has this many samples before a warning.
 _SAMPLES_OF_GRACE = 10
@@ -157,7 +158,7 @@ class Measurer:
             one.measurement._step_ended()
 
     def settled(self, results: Iterable[Result]) -> list[Result]:
-        """`results`, once they need no tensor of training's. Those that are `Deferred` are left for `completed`."""
+        """`results`, once they need no tensor of training's. Those that are `Deferred` are left for `complete`."""
         kept = []
         for result in results:
             if (later := result.later) is not None:
@@ -176,10 +177,10 @@ class Measurer:
                 kept.append(result)
         return kept
 
-    def completed(self, results: Iterable[Result]) -> list[Result]:
-        """Settled results that are on the host, each with its values. It can run off the training thread."""
-        kept = []
-        for result in results:
+    def complete(self, sample: OptimizerSample) -> None:
+        """Give values to the `Deferred` results of a sample that is on the host. It can run off the training thread."""
+        kept, failed = [], []
+        for result in sample.results:
             if (later := result.later) is not None:
                 one = self._chosen[result.measurement]
                 result = result.emptied()  # another optimizer's sample may share its dicts
@@ -187,10 +188,13 @@ class Measurer:
                     if (returned := later()) is not None:
                         result.take(returned, self._pools[one.name], one.measurement.totals)
                 except Exception as error:
-                    self._drop_on_host(one, result.hook, result.place, error)
+                    self._drop(one, result.hook, result.place, error)
+                    failed.append(one.name)
             if result.values or result.withheld:
                 kept.append(result)
-        return kept
+        sample.results = kept
+        for name in dict.fromkeys(failed):  # a part of the step must not pass for the whole
+            sample.withhold(name, self.dropped[name])
 
     def wanting_gradient(self, call: ModuleCall, able: Sequence[ChosenMeasurement]) -> list[ChosenMeasurement]:
         """Those of `able` whose `on_backward` is to see this call."""
@@ -239,7 +243,8 @@ class Measurer:
             hook, place = "derive" if one.has("derive") else "combine", ""
             return outcome_of(one.measurement, results, step if one.has("combine") else None)
         except Exception as error:
-            self._drop_on_host(one, hook, place, error)
+            self._drop(one, hook, place, error)
+            self._failed_on_host[one.name] = self.dropped[one.name]
             return Outcome()
 
     def state_dict(self) -> dict[str, Any]:
@@ -278,10 +283,6 @@ class Measurer:
             )
         text = f"{one.label} has given no value so far: its hooks were not called, or returned nothing to record"
         return Reason(text, cause=UNSPOKEN if self._samples < _SAMPLES_OF_GRACE else "")
-
-    def _drop_on_host(self, one: ChosenMeasurement, hook: str, place: str, error: Exception) -> None:
-        self._drop(one, hook, place, error)
-        self._failed_on_host[one.name] = self.dropped[one.name]
 
     def _drop(self, one: ChosenMeasurement, hook: str, place: str, error: Exception) -> None:
         detail = (
