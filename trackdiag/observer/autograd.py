@@ -108,7 +108,7 @@ class AfterAccumulation:
         self._handles: list[RemovableHandle] = []
 
     def add(self, parameter: Tensor) -> None:
-        """It may be frozen for now."""
+        """Hook a parameter, which may be frozen for now."""
         if not parameter.requires_grad:
             self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(self._hook))
             parameter.requires_grad_(False)

@@ -193,7 +193,10 @@ def add_accumulation_hook(parameter: Any, key: int, hook: Callable[[Tensor], Non
 
 
 def remove_accumulation_hooks(parameters: Iterable[Any], key: int) -> None:
-    """It leaves no empty table: torch connects only a new one, so after a swap no later hook would be called."""
+    """Remove the hooks with that key, and any table that is left empty.
+
+    torch connects only a new table, so after a swap no later hook would be called.
+    """
     for parameter in parameters:
         if (hooks := getattr(parameter, "_post_accumulate_grad_hooks", None)) is not None:
             hooks.pop(key, None)

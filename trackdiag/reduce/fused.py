@@ -105,7 +105,7 @@ def reduce_ordinary(tensors: Sequence[Tensor], histograms: bool) -> list[list[An
 
 
 def reduce_one(tensor: Tensor, histograms: bool) -> list[Any] | None:
-    """The same for one tensor on the CPU."""
+    """As `reduce_ordinary`, for one tensor that is known to be on the CPU."""
     if (run := extent(tensor)) is None or run[1] >= 2 * _LEAST_FOR_A_THREAD:
         return None
     rows, kernel = np.zeros((1, partials.WIDTH)), cast(Any, _kernel)

@@ -15,7 +15,7 @@ from trackdiag.sampling.sample import OptimizerSample
 
 
 def bring_to_host(sample: OptimizerSample) -> None:
-    """Call it once the results have been settled."""
+    """Replace the sample's tensors with arrays. Call it once the results have been settled."""
     partials = list(itertools.chain.from_iterable(table.values() for table in sample.partials.values()))
     pieces = _pieces_of(sample) if PieceRows in map(type, partials) else {}
     values = [value for result in sample.results if result.values for value in result.values.values()]

@@ -86,7 +86,7 @@ class Backward:
                 hooks.add(parameter)
 
     def _accumulated(self, parameter: Tensor) -> None:
-        """It is neither guarded nor timed, which would cost ten times what it does."""
+        """Note that the pass reached a parameter. To guard or time this would cost ten times what it does."""
         if (running := self._open) is None or self._ending() is None:
             self._begin(parameter)
         elif not isolation.active():

@@ -29,13 +29,13 @@ class GradientHooks(Generic[T]):
         self._handles: list[Any] = []
 
     def remove(self) -> None:
-        """A node may outlive every sample, as that of an input which is made once does."""
+        """Take the hooks off, since a node may outlive every sample, as that of an input made only once does."""
         handles, self._handles = self._handles, []
         for handle in handles:
             handle.remove()
 
     def add(self, output: Tensor, key: T, linear: nn.Module | None = None) -> None:
-        """Call it inside `unobserved`. `linear`, if given, has just returned `output`, and may be a linear layer."""
+        """Hook `output`, inside `unobserved`. `linear`, if given, has just returned it, and may be a linear layer."""
         base = torch_private.base_of(output)
         if base is None or (node := base.grad_fn) is None:
             self._hook(output, key)

@@ -84,7 +84,7 @@ class OutputReader:
         scope: Scope | None,
         counts: bool,
     ) -> None:
-        """`counts` says that gradients were on. Call it inside `unobserved`."""
+        """Read a call's output and hook its gradient, inside `unobserved`. `counts` says that gradients were on."""
         tensor = nested.first_floating(output)
         if tensor is None or tensor.is_meta or torch_private.is_transformed(tensor) or torch_private.is_tracing():
             return
@@ -198,7 +198,7 @@ class OutputReader:
             call.gradient, call.for_backward = self._measured(call, gradient, number, read), None
 
     def _measured(self, call: Call, gradient: Tensor, number: int, read: dict[int, Partial]) -> MeasuredGradient:
-        """`read` has the rows that other calls have made of this gradient, by the id of their selection."""
+        """Reduce and measure a gradient. `read` has other calls' rows of it, by the id of their selection."""
         selection = call.selection
         real = selection.take(gradient) if isinstance(selection, Selection) else gradient
         if (rows := read.get(id(selection))) is None:

@@ -44,7 +44,7 @@ class ReductionCache:
         self.known: OrderedDict[int, Reductions] = OrderedDict()
 
     def code_ran(self, module: nn.Module | None) -> None:
-        """A module's own code has run, or with None the program's. The user's may write through `.data`, unseen."""
+        """Forget all if the code that has run is the user's, which may write through `.data`. None is the program."""
         if self.known and (module is None or torch_private.runs_users_code(module)):
             self.known.clear()
 
@@ -62,7 +62,7 @@ class ReductionCache:
         return found
 
     def total(self, tensor: Tensor, rows: Partial | None = None) -> Total:
-        """`rows`, if given, are those of the whole tensor, and may save a launch."""
+        """The tensor's sum. `rows`, if given, are those of the whole tensor, and may save a launch."""
         found = self.of(tensor)
         if found.total is None:
             found.total = _added_up(tensor, rows)
