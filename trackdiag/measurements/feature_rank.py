@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -94,9 +94,7 @@ class FeatureRank(Measurement):
         stride = -(-features.shape[-1] // _MOST_COLUMNS)
         rows = _spaced_rows(features.reshape(-1, features.shape[-1])[:, ::stride], most)
         self._held[call.name] += len(rows)
-        kept = call.grad_fn.metadata[id(self)] = _Candidate(
-            call, rows, _rounding(frozenset({*self._dtypes, rows.dtype}))
-        )
+        kept = call.grad_fn.metadata[id(self)] = _Candidate(call, rows, _rounding({*self._dtypes, rows.dtype}))
         return functools.partial(self._at_the_step, kept)
 
     def _step_ended(self) -> None:
@@ -186,8 +184,7 @@ def _spaced_rows(rows: Tensor, most: int) -> Tensor:
     return rows[torch.arange(most, device=rows.device) * (len(rows) - 1) // (most - 1)]
 
 
-@functools.cache
-def _rounding(dtypes: frozenset[torch.dtype]) -> np.ndarray:
+def _rounding(dtypes: Iterable[torch.dtype]) -> np.ndarray:
     """The largest relative error of rounding to those types, and the largest absolute one among subnormal numbers."""
     types = [torch.finfo(dtype) for dtype in dtypes]
     return np.max([(own.eps / 2, own.tiny * own.eps / 2) for own in types], 0)
@@ -208,7 +205,7 @@ def _ranks(features: np.ndarray, rounding: np.ndarray) -> tuple[float, float]:
     exact = torch.from_numpy(features[:, :: -(-features.shape[1] // _FEW_COLUMNS)].copy())
     # `.float()` leaves the values of a narrower type as they were.
     narrow = [dtype for dtype in (torch.bfloat16, torch.float16) if torch.equal(exact.to(dtype).to(exact), exact)]
-    relative, absolute = np.maximum(rounding, _rounding(frozenset(narrow[:1] or [torch.float64])))
+    relative, absolute = np.maximum(rounding, _rounding(narrow[:1] or [torch.float64]))
     features /= largest
     bounds = np.abs(features)  # in place from here, since each new array would cost as much as its arithmetic
     np.square(np.maximum(np.multiply(bounds, relative, bounds), absolute / largest, out=bounds), bounds)

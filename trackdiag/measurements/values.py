@@ -103,8 +103,6 @@ class Result:
                 raise ValueError(
                     f"it returned {name!r}, which it does not declare. It declares {near(str(name), pools)}"
                 )
-            if given is None:
-                continue
             if type(given) in _NUMBERS and pool != "rows":  # as most are
                 self.values[name] = Value(pool, float(given))
                 continue

@@ -54,7 +54,7 @@ def listen(listener: Listener, module: nn.Module | None = None, weakly: bool = F
     A listener to all hears nothing inside compiled code. One that listens `weakly` does not keep its module alive.
     """
     if module is None:
-        return patches.wrap(nn.Module, "_call_impl", _teller(listener))
+        return patches.wrap(nn.Module, "_call_impl", functools.partial(_tell, listener))
     compiled.never_compile(_CallHook.__call__)
     with compiled.lock:
         found = vars(module).get(_SLOT)
@@ -118,19 +118,16 @@ def compiled_in_place(module: nn.Module) -> bool:
     return (found.compiled if isinstance(found, _CallHook) else found) is not None
 
 
-def _teller(listener: Listener) -> patches.Wrapper:
-    def tell(proceed: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = ModuleCall(args[0], args[1:], kwargs)
-        if (after := listener(call)) is None:
-            return proceed()
-        try:
-            call.output = proceed()
-            call.returned = True
-        finally:
-            after(call)
-        return call.output  # saliency replaces an embedding's
-
-    return tell
+def _tell(listener: Listener, proceed: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = ModuleCall(args[0], args[1:], kwargs)
+    if (after := listener(call)) is None:
+        return proceed()
+    try:
+        call.output = proceed()
+        call.returned = True
+    finally:
+        after(call)
+    return call.output  # saliency replaces an embedding's
 
 
 def _hide_from_jit() -> Callable[[], None]:

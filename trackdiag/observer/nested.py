@@ -15,6 +15,7 @@ from torch.distributions import Distribution, Independent, TransformedDistributi
 from trackdiag.observer.attributes import all_stored
 
 Path = tuple[Any, ...]
+PLAIN = frozenset({Tensor, type(None), bool, int, float, str})  # types that hold nothing, and so need no search
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

@@ -80,14 +80,14 @@ class _Patch:
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or get_eval_frame_callback() is not None or not (wrappers := self.wrappers):
+            if is_compiling() or get_eval_frame_callback() is not None or not self.wrappers:
                 return original(*args, **kwargs)
             if (not stays and compiled.is_inside()) or (running and threading.get_ident() in running):
                 return original(*args, **kwargs)
             proceed = functools.partial(original if is_method else once, *args, **kwargs)
-            for wrapper, _ in wrappers[:0:-1]:
+            for wrapper, _ in reversed(self.wrappers):
                 proceed = functools.partial(wrapper, proceed, args, kwargs)
-            return wrappers[0][0](proceed, args, kwargs)
+            return proceed()
 
         def once(*args: Any, **kwargs: Any) -> Any:
             running.add(threading.get_ident())

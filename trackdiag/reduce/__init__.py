@@ -44,8 +44,6 @@ def reducer_for(device: torch.device) -> Reducer:
     choice = os.environ.get("TRACKDIAG_REDUCER") or "auto"
     if choice not in _CHOICES:
         raise InputError(f"TRACKDIAG_REDUCER must be one of {', '.join(_CHOICES)}, not {choice!r}")
-    if choice in ("auto", "fused") and device == _CPU:
-        return FUSED if fused.ready(choice == "fused") else PLAIN
     if choice == "triton" and not triton_reducer.is_installed():
         raise InputError("TRACKDIAG_REDUCER=triton needs Triton: pip install triton")
     if choice == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":

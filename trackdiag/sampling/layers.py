@@ -31,7 +31,6 @@ class Site:
     parents: tuple[nn.Module, ...]  # from the model down
     is_selected: bool
     is_leaf: bool
-    is_linear: bool  # by its class, which may return a view of a matrix product
     channel_dim: int | None  # of its output, if its class tells
     plans: dict[Any, Any] = field(default_factory=dict)  # the measurements that apply, as `Measurer` finds them
 
@@ -49,7 +48,6 @@ class _Listing:
     walked: list[nn.Module] = field(default_factory=list)  # wrappers too
     members: list[object] | None = None  # of those, unless only a walk can tell
     planned: dict[Callable[[Layers], Any], Any] = field(default_factory=dict)
-    last_sorted: tuple[object, Sequence[str]] = None, ()  # the input of `in_forward_order`, and its result
 
     @property
     def is_current(self) -> bool:
@@ -168,7 +166,6 @@ class Layers:
                 listing.parents[name],
                 self.selected(name),
                 next(module.children(), None) is None,
-                isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D",
                 1 if isinstance(module, CONVOLUTIONS) else -1 if isinstance(module, _CHANNELS_LAST) else None,
             )
             for name, module in listing.modules.items()
@@ -215,13 +212,11 @@ class Layers:
 
     def in_forward_order(self, names: Iterable[str]) -> list[str]:
         """Sort module or parameter names. One that was never seen to run stays after its declared neighbour."""
-        given = list(names)
-        if (key := (given, list(self._order))) != self._listing.last_sorted[0]:  # as a rule, each sample asks the same
-            places, last = dict(self._order), -1
-            for name, holder in self.planned(_holders).items():
-                last = places[name] = self._order.get(holder, last)
-            self._listing.last_sorted = key, sorted(given, key=(dict.fromkeys(given, -1) | places).__getitem__)
-        return list(self._listing.last_sorted[1])
+        places, last = dict(self._order), -1
+        for name, holder in self.planned(_holders).items():
+            last = places[name] = self._order.get(holder, last)
+        names = list(names)
+        return sorted(names, key=(dict.fromkeys(names, -1) | places).__getitem__)
 
 
 def _selected_parameters(layers: Layers) -> dict[str, nn.Parameter]:

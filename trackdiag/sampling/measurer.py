@@ -53,7 +53,6 @@ class Measurer:
         self._takes_mask = {
             one.name for one in chosen if "mask" in inspect.signature(one.measurement.on_function).parameters
         }
-        self._in_signal: tuple[object, list[Result]] = None, []
         self.dropped: dict[str, Reason] = {}
         self._failed_on_host: dict[str, Reason] = {}  # found only after the sample was taken
         self._has_modules = True
@@ -132,7 +131,7 @@ class Measurer:
             try:
                 if (returned := function(*arguments, **keywords)) is None:
                     continue
-                result = Result(name, subject, place, {}, 0, True, hook, one.measurement._sharding)
+                result = Result(name, subject, place, hook=hook, sharding=one.measurement._sharding)
                 if callable(returned) and hook in _MAY_DEFER:
                     result.later = returned
                 else:
@@ -143,15 +142,13 @@ class Measurer:
                 self._drop(one, hook, place, error)
         return results
 
-    def in_signal(self, one: ChosenMeasurement, names: tuple[str, ...]) -> list[Result] | None:
-        """What its `before_step` would give for trainable weights that the `param` signal has read, if it says."""
+    def in_signal(self, one: ChosenMeasurement) -> Result | None:
+        """What its `before_step` would give for any trainable weights that the `param` signal has read, if it says."""
         if one.name in self._users_own or (values := one.measurement._if_in_signal) is None:
             return None
-        if self._in_signal[0] != (one.name, names):  # as a rule, every sample has the same
-            result = Result(one.name, one.subject("before_step"), "", per_rank=False, hook="before_step")
-            result.take(values, self._pools[one.name], one.measurement.totals)
-            self._in_signal = (one.name, names), [result.at(name, 0) for name in names]
-        return self._in_signal[1]
+        result = Result(one.name, one.subject("before_step"), "", per_rank=False, hook="before_step")
+        result.take(values, self._pools[one.name], one.measurement.totals)
+        return result
 
     def step_ended(self) -> None:
         for one in self.having("on_forward"):

@@ -53,11 +53,10 @@ def measure_weights(
     """Call the `before_step` of the measurements in `able`."""
     found: _Found = []
     by_dims, read = measurer.by_dims(able), into.partials.get("param", ())
-    if len(able) == 1 and able[0].measurement._if_in_signal and shards.are_ordinary(parameters.values()):
+    if len(able) == 1 and (same := measurer.in_signal(able[0])) and shards.are_ordinary(parameters.values()):
         known = {name: None for name, p in parameters.items() if name in read and p.requires_grad and p.numel()}
-        if (same := measurer.in_signal(able[0], tuple(known))) is not None:
-            into.results += same
-            parameters = {name: p for name, p in parameters.items() if name not in known}
+        into.results += [same.at(name, 0) for name in known]
+        parameters = {name: p for name, p in parameters.items() if name not in known}
     for name, value, piece, now in _applying(parameters, by_dims) if able else ():
         own = {"name": name, "value": value, "trainable": parameters[name].requires_grad, "shard": piece.shard}
         own["is_in_signal"] = name in read
@@ -129,7 +128,7 @@ def _keep(found: _Found, measurer: Measurer, into: OptimizerSample) -> None:
         for result in results:
             result.per_rank, result.shard = piece.shards > 1, piece.shard
     for result in measurer.settled([result for results, _ in found for result in results]):
-        if result.per_rank and result.values and _drop_unweighted_means(result):
+        if result.per_rank and _drop_unweighted_means(result):
             into.withheld[result.measurement] = _UNWEIGHTED
         into.results.append(result)
 

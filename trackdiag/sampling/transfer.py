@@ -18,7 +18,7 @@ def bring_to_host(sample: OptimizerSample) -> None:
     """Replace the sample's tensors with arrays. Call it once the results have been settled."""
     partials = list(itertools.chain.from_iterable(table.values() for table in sample.partials.values()))
     pieces = _pieces_of(sample) if PieceRows in map(type, partials) else {}
-    values = [value for result in sample.results if result.values for value in result.values.values()]
+    values = [value for result in sample.results for value in result.values.values()]
     slots: list[tuple[Any, str]] = [(own, "data") for own in values if type(own.data) is not float]
     slots += [(own, "weight") for own in values if own.weight is not None]
     slots += [(rows, "values") for rows in pieces.values()]

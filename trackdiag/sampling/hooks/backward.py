@@ -87,7 +87,7 @@ class Backward:
 
     def _accumulated(self, parameter: Tensor) -> None:
         """Note that the pass reached a parameter. To guard or time this would cost ten times what it does."""
-        if (running := self._open) is None or self._ending() is None:
+        if (running := self.running) is None:
             self._begin(parameter)
         elif not isolation.active():
             running.reached.add(id(parameter))

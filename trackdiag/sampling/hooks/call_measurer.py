@@ -63,16 +63,9 @@ class CallMeasurer:
             call.results += tuple(forward.in_functions.pop(call.name, ()))
 
     def of_output(
-        self,
-        call: Call,
-        inputs: tuple[Any, Any],
-        returned: Any,
-        output: Tensor,
-        real: Tensor,
-        channel_dim: int,
-        grad_fn: Any,
+        self, call: Call, whole_call: tuple[Any, Any, Any], output: Tensor, real: Tensor, channel_dim: int, grad_fn: Any
     ) -> None:
-        """`inputs` are the call's arguments and its keywords, and `returned` is all that it returned.
+        """`whole_call` is the call's arguments, its keywords and all that it returned.
 
         `real` is `output` without its padding. `grad_fn` is False if no gradient will come.
         """
@@ -83,7 +76,7 @@ class CallMeasurer:
             return
         if shards.is_sharded(output):
             return
-        whole = _described(call, *inputs, returned, output, channel_dim, grad_fn or None)
+        whole = _described(call, *whole_call, output, channel_dim, grad_fn or None)
         seen = self._without_padding(whole, call.selection, real)
         call.results += tuple(self._measurer.call("on_forward", call.name, seen, only=plan.forward))
         if plan.backward and grad_fn is not False and (waiting := self._measurer.wanting_gradient(seen, plan.backward)):

@@ -17,13 +17,12 @@ from trackdiag.sampling.layers import parent
 
 INPUT = "input"
 _MOST_VIEWS = 64
-_PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
 
 
 def floats_in(inputs: tuple[Any, Any]) -> list[Tensor]:
     """The floating-point tensors among a call's arguments and keywords."""
     given = (*inputs[0], *inputs[1].values())
-    if _PLAIN.issuperset(map(type, given)):  # as nearly always, and then there is no need to search
+    if nested.PLAIN.issuperset(map(type, given)):  # as nearly always, and then there is no need to search
         return [t for t in given if type(t) is Tensor and t.is_floating_point() and not t.is_nested]
     return [shards.local(t) for _, t in nested.tensors(inputs) if t.is_floating_point() and not t.is_nested]
 
@@ -119,6 +118,11 @@ class DeviceCalls:
 def earliest(origins: Collection[str], in_forward_order: Iterable[str]) -> str:
     """Ranks pass a NaN on to each other, so that a later module seems to make it too."""
     return next((name for name in (INPUT, *in_forward_order) if name in origins), min(origins))
+
+
+def tag(node: Any, name: str) -> None:
+    """Note that a module returned the output of an autograd node."""
+    node.metadata.setdefault(PRODUCER, name)
 
 
 def producer_of(value: Any) -> str | None:

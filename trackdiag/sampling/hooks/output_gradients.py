@@ -34,20 +34,18 @@ class GradientHooks(Generic[T]):
         for handle in handles:
             handle.remove()
 
-    def add(self, output: Tensor, key: T, linear: nn.Module | None = None) -> None:
-        """Hook `output`, inside `unobserved`. `linear`, if given, has just returned it, and may be a linear layer."""
+    def add(self, output: Tensor, key: T, module: nn.Module | None = None) -> None:
+        """Hook `output`, inside `unobserved`. `module`, if given, has just returned it."""
         base = torch_private.base_of(output)
-        if base is None or (node := base.grad_fn) is None:
+        if base is None or (node := base.grad_fn) is None or not _plain_view(output, base):
             self._hook(output, key)
-        elif linear is not None and _is_linear(linear) and _is_reshaped(output, base):
+        elif module is not None and _is_linear(module) and _is_reshaped(output, base):
             # Nothing else has the product, so its gradient is the view's, whether or not that is written over.
             self._handles.append(autograd.before_node(node, _Picker(self, key, base.output_nr, output.shape).arrived))
-        elif _plain_view(output, base):
+        else:
             view = _View(output, base)
             self._hook(output, key, view.from_view)
             self._hook(base, key, view.from_base)
-        else:
-            self._hook(output, key)
 
     def _hook(self, tensor: Tensor, key: T, convert: _Convert | None = None) -> None:
         if (node := tensor.grad_fn) is not None:
@@ -118,8 +116,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_reshaped(view: Tensor, base: Tensor) -> bool:
-    is_ordinary = type(view) is Tensor and not view.is_nested and view.layout is torch.strided
-    return is_ordinary and view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
+    return view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
 
 
 def _plain_view(view: Tensor, base: Tensor) -> bool:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from trackdiag.core.notices import Notices, Reason
-from trackdiag.measurements.arguments import PRODUCER
 from trackdiag.observer import isolation, nested, shards, torch_private
 from trackdiag.reduce import Partial, to_host
 from trackdiag.reduce.device_rows import DeviceRow
@@ -35,7 +34,6 @@ from trackdiag.sampling.padding.selections import Selection, Whole
 from trackdiag.sampling.sample import ACTIVATIONS, OptimizerSample
 from trackdiag.sampling.settings import Settings
 
-_UNMATCHED, _NO_PADDING = Whole.UNMATCHED, Whole.NO_PADDING  # an enum's members are slow to look up
 _NO_GRADIENT = MeasuredGradient(-1, [])
 
 
@@ -108,27 +106,25 @@ class OutputReader:
         if values is not tensor:  # writing to a DTensor in place leaves no mark on its local piece
             forward.reductions.known.clear()
         node: Any = tensor.requires_grad and tensor.grad_fn
-        notes = node.metadata if node else None
         if not call.unreadable:
             if args and self._reads_outputs:  # to say where a NaN came from
                 call.producer = origins.producer_of(args[0])
-            if notes is not None:
-                notes.setdefault(PRODUCER, call.name)
+            if node:
+                origins.tag(node, call.name)
             context = forward, call, inputs, output, channel_dim, node, not (forward.calls or recomputed)
-            if tag is None or call.padding is None:
-                self._measure(context, values, _UNMATCHED if values.ndim else _NO_PADDING)
-            else:
-                call.padding.when_known(tag, values, functools.partial(self._measure, context))
+            call.when_known(tag, values, functools.partial(self._measure, *context))
         forward.calls.append(call)
-        if node is False:
-            return
+        if node is not False:
+            self._await_gradient(forward, call, tensor, node)
+
+    def _await_gradient(self, forward: Forward, call: Call, output: Tensor, node: Any) -> None:
         # A node's notes stand for it, since they do not keep the graph alive.
-        place, last = tensor.output_nr, forward.last_hooked
+        notes, place, last = node.metadata if node else None, output.output_nr, forward.last_hooked
         if last is not None and last[0] is notes and last[1] == place:  # as when a container returns its last child's
             last[2].sharers += (call,)
             return
         forward.last_hooked = None if notes is None else (notes, place, call)
-        (forward.hooks() or self._new_hooks(forward)).add(tensor, call, module if site.is_linear else None)
+        (forward.hooks() or self._new_hooks(forward)).add(output, call, call.module)
 
     def _new_hooks(self, forward: Forward) -> GradientHooks[Call]:
         hooks = GradientHooks[Call](functools.partial(self._notices.stopwatches.sampling.run, self._arrived, forward))
@@ -137,14 +133,24 @@ class OutputReader:
             self._hooks.add(hooks)
         return hooks
 
-    def _measure(self, context: tuple[Any, ...], output: Tensor, selection: Selection | Whole) -> None:
-        forward, call, inputs, returned, channel_dim, node, is_first = context
+    def _measure(
+        self,
+        forward: Forward,
+        call: Call,
+        inputs: tuple[Any, Any],
+        returned: Any,
+        channel_dim: int,
+        node: Any,
+        is_first: bool,
+        output: Tensor,
+        selection: Selection | Whole,
+    ) -> None:
         try:  # here, since it may be called while another module runs
             call.selection = selection
-            call.may_hold_padding |= selection is _UNMATCHED
+            call.may_hold_padding |= selection is Whole.UNMATCHED
             real = selection.take(output) if isinstance(selection, Selection) else output
             if self.measurer is not None:
-                self.measurer.of_output(call, inputs, returned, output, real, channel_dim, node)
+                self.measurer.of_output(call, (*inputs, returned), output, real, channel_dim, node)
             if not self._reads_outputs:
                 return
             known = forward.reductions.of(output)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trackdiag.measurements.arguments import PRODUCER
 from trackdiag.observer import modules, nested, shards, torch_private
 from trackdiag.reduce import Partial
+from trackdiag.sampling.hooks import origins
 from trackdiag.sampling.hooks.call_measurer import CallMeasurer, results_of
 from trackdiag.sampling.hooks.calls import Call, Forward
 from trackdiag.sampling.hooks.output_gradients import GradientHooks
@@ -97,14 +97,14 @@ class ReplayRecorder:
                 GradientHooks(self._arrived).add(tensor, call)
 
     def _measure(self, call: Call, made: tuple[Any, Any, Any], output: Tensor, channel_dim: int) -> None:
-        grad_fn: Any = output.requires_grad and output.grad_fn
+        grad_fn = output.requires_grad and output.grad_fn
         if grad_fn:
-            grad_fn.metadata.setdefault(PRODUCER, call.name)
+            origins.tag(grad_fn, call.name)
 
         def measure(output: Tensor, selection: Selection | Whole) -> None:
             call.selection, real = selection, taken(selection, output)
             call.may_hold_padding |= selection is Whole.UNMATCHED
-            self._measurer.of_output(call, made[:2], made[2], output, real, channel_dim, grad_fn)
+            self._measurer.of_output(call, made, output, real, channel_dim, grad_fn)
             self._add("act", call.name, real)
 
         call.when_known(call.tag, output, measure)

@@ -26,7 +26,6 @@ _TARGET = {"decoder_attention_mask": ("decoder_input_ids", "decoder_inputs_embed
 _MEMORY = {"encoder_attention_mask": ("encoder_hidden_states",), "memory_key_padding_mask": ("memory",)}
 NAMES = frozenset({*_SOURCE, *_TARGET, *_MEMORY})
 ALIGNED = ("position_ids", "token_type_ids")  # further arguments with the positions of `input_ids`
-_PLAIN = frozenset({Tensor, type(None), bool, int, float, str})
 _HIDDEN = -1e3  # added to a logit, this or less hides its position. -1e4 rounds up in bfloat16
 
 
@@ -97,7 +96,7 @@ def takes_a_mask(kind: type) -> bool:
 
 
 def may_hold_a_mask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if not kwargs and _PLAIN.issuperset(map(type, args)):
+    if not kwargs and nested.PLAIN.issuperset(map(type, args)):
         return False
     return not NAMES.isdisjoint(kwargs) or any(isinstance(value, Mapping) for value in (*args, *kwargs.values()))
 
@@ -113,8 +112,8 @@ def marks_no_padding(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor and positional[0] not in NAMES:  # as most are
         return True
     for name, value in (*zip(positional, args, strict=False), *kwargs.items()):
-        if type(value) not in _PLAIN:
-            is_plain = type(value) is tuple and _PLAIN.issuperset(map(type, value))
+        if type(value) not in nested.PLAIN:
+            is_plain = type(value) is tuple and nested.PLAIN.issuperset(map(type, value))
             if not is_plain and next(nested.tensors(value), None) is not None:
                 return False
         elif name in NAMES and type(value) is Tensor and value.ndim <= 2:

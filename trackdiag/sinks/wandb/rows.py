@@ -106,7 +106,7 @@ class RowWriter:
             self._joined_step = None
         axes = {key: value for part in parts for key, value in part.axes.items()}
         self._define(row, logged, parts, axes, commit)
-        safe = dict(zip(map(dashboard_key, row), row.values(), strict=True))
+        safe = {dashboard_key(key): value for key, value in row.items()}
         ours = axes if commit else self.without_user_keys(axes)
         return functools.partial(self._run.log, {**ours, **safe, STEP: step}, commit=commit)
 
