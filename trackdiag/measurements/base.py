@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from trackdiag.core.metrics import Metric, Pool
@@ -106,7 +105,7 @@ class Measurement:
     if_empty: str | None = None
     pure = False
     _sharding = Sharding()  # not public: only the built-in measurements declare another
-    # These, `_applies_to` and `_is_idle` save calls of a built-in class's hooks. A subclass gets every call.
+    # These and the private methods save calls of a built-in class's hooks. A subclass gets every call.
     _least_dims = 0  # `before_step` and `on_step` find nothing in a parameter with fewer dimensions
     _if_in_signal: Values = None  # if given, what `before_step` returns for all trainable weights `is_in_signal`
     _after_nodes: Container[str] | None = None  # if given, `between_modules` finds nothing after other kinds of node
@@ -193,9 +192,13 @@ class Measurement:
         """False if `on_forward` and `on_backward` can find nothing there until the model's structure changes."""
         return True
 
-    def _is_idle(self, name: str, module: nn.Module, dtype: torch.dtype) -> bool:
-        """True if `on_forward` would do nothing with this call, which then need not be described."""
+    def _is_idle(self, place: Place) -> bool:
+        """True if `on_forward` would now do nothing with a call there, which then need not be described."""
         return False
+
+    def _finds_after(self, node: Any) -> bool:
+        """False if `between_modules` would find nothing in the output of this autograd node."""
+        return True
 
     def _step_ended(self) -> None:
         """Forget the passes that were seen. They may have been those of a step that was not sampled."""

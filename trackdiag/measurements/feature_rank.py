@@ -73,8 +73,10 @@ class FeatureRank(Measurement):
         is_a_layer = isinstance(place.module, nn.Linear) or _has_parameters(place.module)
         return is_a_layer or place.dtype is not torch.float32  # whose rounding is far too fine to change a rank
 
-    def _is_idle(self, name: str, module: nn.Module, dtype: torch.dtype) -> bool:
-        return not self._held and dtype in self._dtypes and (name in self._hidden or not isinstance(module, nn.Linear))
+    def _is_idle(self, place: Place) -> bool:
+        if self._held or place.dtype not in self._dtypes:
+            return False
+        return place.name in self._hidden or not isinstance(place.module, nn.Linear)
 
     def on_forward(self, call: ModuleCall) -> Callable[[], Values] | None:
         self._dtypes.add(call.dtype)

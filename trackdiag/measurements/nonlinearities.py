@@ -68,16 +68,23 @@ class NonlinearityMeasurement(Measurement):
 
     def between_modules(self, call: ModuleCall) -> Values:
         """Finds a function such as `F.relu` in the graph. A ReLU is also looked for behind pooling and dropout."""
-        found: Any = self._between(call)  # which is never a smooth ReLU, and so is not put off
+        kind, node = self._behind(call.grad_fn)
+        if kind == "other" and kind_of(call.module) is not None:
+            return None
+        found: Any = self._once(kind, node, call)  # which is never a smooth ReLU, and so is not put off
         return found
 
-    def _between(self, call: ModuleCall) -> Values | Callable[[], Values]:
-        node = autograd.behind(call.grad_fn, _KEEP_ZEROS)
-        kind = _NODES.get(autograd.kind(node))
-        if kind not in self.kinds or id(self) in node.metadata or (node is not call.grad_fn and kind != "relu"):
-            is_another = "other" in self.kinds and id(self) not in node.metadata and _is_an_activation(call.grad_fn)
-            return self._once("other", call.grad_fn, call) if is_another and kind_of(call.module) is None else None
-        return self._once(kind, node, call)
+    def _finds_after(self, node: Any) -> bool:
+        return self._behind(node)[0] is not None
+
+    def _behind(self, top: Any) -> tuple[Kind | None, Any]:
+        """The kind and the node of the activation that made the output of `top`, unless that has been measured."""
+        node = autograd.behind(top, _KEEP_ZEROS)
+        if id(self) in node.metadata:
+            return None, None
+        if (kind := _NODES.get(autograd.kind(node))) in self.kinds and (node is top or kind == "relu"):
+            return kind, node
+        return ("other", top) if "other" in self.kinds and _is_an_activation(top) else (None, None)
 
     def _once(self, kind: Kind | None, node: Any, call: ModuleCall) -> Values | Callable[[], Values]:
         if kind is None or kind not in self.kinds or not call.is_dense or call.output.ndim < 2:

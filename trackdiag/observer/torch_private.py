@@ -23,12 +23,9 @@ from trackdiag.observer import modules, stack
 _Module = torch.nn.Module
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
 _graph_task_id = getattr(torch._C, "_current_graph_task_id", None)
-_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
 _is_full_backward = getattr(torch.autograd, "_is_checkpoint_valid", None)
-_is_transformed = getattr(torch._C._functorch, "is_functorch_wrapped_tensor", None)
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _disable_dispatch_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
-_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 _no_function_modes = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 _no_subclasses: Any = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 _no_autocast = getattr(torch._C, "_DisableAutocast", contextlib.nullcontext)
@@ -44,6 +41,15 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 _FLATTENED = ("_fsdp_flattened", "_is_flat_param", "ds_id")
 _step_wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
+# These are asked of each tensor, so they are torch's own functions, with no frame of ours around them.
+# Whether a tensor belongs to `vmap`, `torch.func.grad` or their kin, and so has no values of its own.
+is_transformed: Callable[[Tensor], bool] = getattr(torch._C._functorch, "is_functorch_wrapped_tensor", lambda _: False)
+is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
+# Whether the running backward may be followed by another on the same graph.
+backward_keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+# The tensor that a tensor is a view of.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
 
 def can_follow_backward() -> bool:
     """Without these calls there is no end of backward to read gradients at."""
@@ -52,11 +58,6 @@ def can_follow_backward() -> bool:
 
 def in_backward() -> bool:
     return _graph_task_id is not None and _graph_task_id() != -1
-
-
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` is running, told several times quicker than `torch.jit.is_tracing` does."""
-    return _tracing_state() is not None
 
 
 def is_rerun() -> bool:
@@ -73,19 +74,9 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
-def backward_keeps_graph() -> bool:
-    """Whether the running backward may be followed by another on the same graph."""
-    return True if _keeps_graph is None else _keeps_graph()
-
-
 def backward_is_full() -> bool:
     """False inside `autograd.grad` and `backward(inputs=...)`."""
     return True if _is_full_backward is None else _is_full_backward()
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether `tensor` belongs to `vmap`, `torch.func.grad` or their kin, and so has no values of its own."""
-    return _is_transformed is not None and _is_transformed(tensor)
 
 
 class unobserved:
@@ -165,11 +156,6 @@ def saved_tensor(node: Any, name: str) -> Tensor | None:
         return getattr(node, f"_saved_{name}") if is_plain else None
     except RuntimeError:  # it was freed or written over, which backward will report
         return None
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that `tensor` is a view of."""
-    return getattr(tensor, "_base", None)
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -300,17 +286,17 @@ def has_output_hooks(module: torch.nn.Module) -> bool:
 def runs_users_code(module: torch.nn.Module) -> bool:
     """Whether its forward or a hook on it is the user's. That may write through `.data`, which leaves no mark."""
     own = vars(module)
-    tables = own.get("_forward_pre_hooks"), own.get("_forward_hooks"), *_global_hooks
-    if not any(tables) and "forward" not in own:
-        return not _is_a_library(getattr(getattr(type(module), "forward", None), "__module__", None) or "")
-    hooks = [hook for table in tables if table for hook in [*table.values()]]
-    return not all(map(_from_a_library, (module.forward, *hooks)))
+    pre_hooks, hooks = own.get("_forward_pre_hooks"), own.get("_forward_hooks")
+    if not (pre_hooks or hooks or "forward" in own or any(_global_hooks)):
+        return not _is_a_library(getattr(getattr(type(module), "forward", None), "__module__", None))
+    found = [hook for table in (pre_hooks, hooks, *_global_hooks) if table for hook in [*table.values()]]
+    return not all(map(_from_a_library, (module.forward, *found)))
 
 
 def _from_a_library(hook: Any) -> bool:
-    return _is_a_library(getattr(getattr(hook, "func", hook), "__module__", None) or "")
+    return _is_a_library(getattr(getattr(hook, "func", hook), "__module__", None))
 
 
 @functools.lru_cache(1024)
-def _is_a_library(home: str) -> bool:
-    return home.partition(".")[0] in _LIBRARIES or home == modules.__name__
+def _is_a_library(home: str | None) -> bool:
+    return home is not None and (home.partition(".")[0] in _LIBRARIES or home == modules.__name__)

@@ -19,6 +19,7 @@ from trackdiag.measurements.guards import run_hook
 from trackdiag.measurements.stacking import Deferred
 from trackdiag.measurements.values import WEIGHT_HOOKS, Outcome, Result, check_weights, outcome_of, pools_of
 from trackdiag.observer import sources
+from trackdiag.observer.autograd import kind
 from trackdiag.sampling.layers import Site
 from trackdiag.sampling.sample import OptimizerSample
 
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
 
     forward: list[ChosenMeasurement]
     backward: list[ChosenMeasurement]
+    is_idle: Callable[[], bool]  # whether they would do nothing with a call now, which then need not be described
 
 
 class Measurer:
@@ -73,10 +75,15 @@ class Measurer:
     def plan(self, site: Site, module: nn.Module, dtype: torch.dtype) -> Plan:
         """For a module whose output has that type. It is worked out once for each structure of the model."""
         if (plan := site.plans.get(key := (type(module), dtype))) is None:
-            place, plan = Place(site.name, module, site.parents, dtype), Plan([], [])
-            for hook, able in zip(("on_forward", "on_backward"), plan, strict=True):
-                able.extend(one for one in self.having(hook) if self._applies(one, hook, place))
-            site.plans[key] = plan
+            place = Place(site.name, module, site.parents, dtype)
+            forward, backward = (
+                [one for one in self.having(hook) if self._applies(one, hook, place)]
+                for hook in ("on_forward", "on_backward")
+            )
+            is_idle: Callable[[], bool] = (not forward and not backward).__bool__
+            if len(forward) == 1 and not backward and forward[0].name not in self._users_own:
+                is_idle = functools.partial(forward[0].measurement._is_idle, place)
+            plan = site.plans[key] = Plan(forward, backward, is_idle)
         return plan
 
     def _applies(self, one: ChosenMeasurement, hook: str, place: Place) -> bool:
@@ -86,19 +93,15 @@ class Measurer:
             self._drop(one, hook, place.name, error)
             return False
 
-    def are_idle(self, able: Sequence[ChosenMeasurement], name: str, module: nn.Module, dtype: torch.dtype) -> bool:
-        """Whether none of their `on_forward` would do anything with a call."""
-        return all(one.name not in self._users_own and one.measurement._is_idle(name, module, dtype) for one in able)
-
-    def after_node(self, kind: str) -> list[ChosenMeasurement]:
-        """Those whose `between_modules` may find something in the output of that kind of autograd node."""
-        if kind not in self._after_node:
-            self._after_node[kind] = [
+    def after_node(self, node: Any) -> list[ChosenMeasurement]:
+        """Those whose `between_modules` may find something in the output of an autograd node."""
+        if (able := self._after_node.get(name := node.name())) is None:
+            able = self._after_node[name] = [
                 one
                 for one in self.having("between_modules")
-                if one.name in self._users_own or (own := one.measurement._after_nodes) is None or kind in own
+                if one.name in self._users_own or (own := one.measurement._after_nodes) is None or kind(node) in own
             ]
-        return self._after_node[kind]
+        return able and [one for one in able if one.name in self._users_own or one.measurement._finds_after(node)]
 
     def by_dims(self, able: Sequence[ChosenMeasurement]) -> list[list[ChosenMeasurement]]:
         """Those of `able` that may find something in a parameter with 0, 1, and 2 or more dimensions."""

@@ -28,8 +28,10 @@ from trackdiag.sampling.padding.padded_passes import PaddedPasses
 from trackdiag.sampling.padding.scopes import Scope
 from trackdiag.sampling.settings import Settings
 
-# A module that has yet to return, whether it is the model or a part of it or one of those has called it, and its masks.
-_Running = tuple[nn.Module | None, bool, Scope | None]
+# A module that has yet to return: whether its code is the user's, whether it is the model or a part of it or one of
+# those has called it, and its masks.
+_Running = tuple[bool, bool, Scope | None]
+_PROGRAM: _Running = True, False, None
 
 
 class _Thread(threading.local):
@@ -103,24 +105,25 @@ class Activations:
             return None
         module, thread = call.module, self._thread
         running = thread.running
-        after = functools.partial(self._timed, self._after, len(running))
+        is_users = torch_private.runs_users_code(module)
+        after = functools.partial(self._timed, self._after, len(running), is_users)
         try:
-            caller, inside, outer = running[-1] if running else (None, False, None)
-            if (forward := thread.forward) is not None:
-                forward.reductions.code_ran(caller)
+            by_user, inside, outer = running[-1] if running else _PROGRAM
+            if by_user and thread.forward is not None:
+                thread.forward.reductions.clear()
             if not (inside and id(module) in self._layers.sites):
-                self._timed(self._enter, call, inside, outer)
-            elif outer is not None and outer.padding.lets_pass(outer, module, call.args, call.kwargs):
-                running.append((module, True, outer))  # as nearly always. To time this would double its cost
-            else:
-                self._timed(self._enter_part, call, False, outer)
-            if running[-1][1] and torch.is_grad_enabled():
+                inside, outer = self._timed(self._enter, call, inside, outer)
+            # To time the usual case would double its cost.
+            elif outer is None or not outer.padding.lets_pass(outer, module, call.args, call.kwargs):
+                outer = self._timed(self._scope_of, call, False, outer)
+            running.append((is_users, inside, outer))
+            if inside and torch.is_grad_enabled():
                 return modules.with_forwards_view(call, after)
         except Exception as error:
             self._notices.fault("keeping the model's input", error)
         return after
 
-    def _enter(self, call: modules.ModuleCall, inside: bool, outer: Scope | None) -> None:
+    def _enter(self, call: modules.ModuleCall, inside: bool, outer: Scope | None) -> tuple[bool, Scope | None]:
         """A call that may begin a pass, or show that the model's structure has changed."""
         module, thread, layers, recomputed = call.module, self._thread, self._layers, torch_private.in_backward()
         training, is_model = torch.is_grad_enabled() and not recomputed, self._is_model(module)
@@ -133,64 +136,68 @@ class Activations:
         # A backward ends the passes of all threads, but for those that are still inside a module.
         if not inside and thread.period != (period := (self._backwards, recomputed)):
             thread.forward, thread.period = None, period
-        if outer or module is layers.root or id(module) in layers.sites:
-            self._enter_part(call, is_model, outer)
-        else:
-            thread.running.append((module, inside or is_model, None))
         if is_model and training and self._model_calls is not None:
             self._model_calls.before(call.args)
+        if outer or module is layers.root or id(module) in layers.sites:
+            return True, self._scope_of(call, is_model, outer)
+        return inside or is_model, None
 
-    def _enter_part(self, call: modules.ModuleCall, is_model: bool, outer: Scope | None) -> None:
-        scope = None
+    def _scope_of(self, call: modules.ModuleCall, is_model: bool, outer: Scope | None) -> Scope | None:
         # Gradients are also off in a frozen part of a training pass, and in the first run of a checkpointed one.
         if outer or torch.is_grad_enabled() or (self._forward().padding and not is_model):
             try:
-                scope = self._padded.enter(self._forward, call.module, call.args, call.kwargs, outer)
+                return self._padded.enter(self._forward, call.module, call.args, call.kwargs, outer)
             except Exception as error:
                 if padding := outer.padding if outer else self._forward().padding:
                     padding.failed = True
-                self._thread.running.append((call.module, True, None))
                 self._reader.failed[""] = self._notices.fault("finding the padding", error)
-                return
-        self._thread.running.append((call.module, True, scope))
+        return None
 
-    def _after(self, depth: int, call: modules.ModuleCall, inner: modules.ModuleCall | None = None) -> None:
+    def _after(
+        self, depth: int, is_users: bool, call: modules.ModuleCall, inner: modules.ModuleCall | None = None
+    ) -> None:
         thread = self._thread
         running, forward = thread.running, thread.forward
         scope = running[depth][2] if depth < len(running) else None
         del running[depth:]
         if not call.returned or self._closed:
             return
-        module, output, inputs = call.module, call.output, (call.args, call.kwargs)
+        module = call.module
         site = self._layers.sites.get(id(module))
         try:
-            if forward is not None:
-                forward.reductions.code_ran(module)
+            if is_users and forward is not None:
+                forward.reductions.clear()
             if inner is not None:
-                # Tensor parallelism hands `forward` DTensors, and the measurements read plain ones.
-                inputs = call.args if distributed_private.changes_output_layout(module) else inner.args, inner.kwargs
-                self._note_mesh(inner.output)
-            if type(output) is not Tensor:
-                self._note_mesh(output)
+                call = self._as_measured(call, inner)
+            if type(call.output) is not Tensor:
+                self._note_mesh(call.output)
             if site is not None:
-                forward = self._forward()
+                if forward is None or forward.reached:
+                    forward = self._forward()
                 forward.ran[id(module)] = module
                 counts = torch.is_grad_enabled()
                 if self._reader.subjects and (counts or scope is not None):
                     with torch_private.unobserved():
-                        self._reader.returned(forward, site, module, inputs, output, scope, counts)
+                        self._reader.returned(forward, site, call, scope, counts)
             elif torch.is_grad_enabled() and self._is_model(module) and not torch_private.in_backward():
-                self._model_returned(inputs, output, scope)
+                self._model_returned(call, scope)
         except Exception as error:
             self._reader.fail("" if site is None else site.name, error)
+
+    def _as_measured(self, call: modules.ModuleCall, inner: modules.ModuleCall) -> modules.ModuleCall:
+        """For a module with hooks: the arguments that `forward` got, and the output that the caller gets."""
+        self._note_mesh(inner.output)
+        # Tensor parallelism hands `forward` DTensors, and the measurements read plain ones.
+        args = call.args if distributed_private.changes_output_layout(call.module) else inner.args
+        return modules.ModuleCall(call.module, args, inner.kwargs, call.output, returned=True)
 
     def _note_mesh(self, output: Any) -> None:
         tensor: Any = nested.first_floating(output) if shards.dtensor_is_loaded() else None
         if tensor is not None and shards.is_sharded(tensor):
             self._forward().meshes[id(tensor.device_mesh)] = tensor.device_mesh
 
-    def _model_returned(self, inputs: tuple[Any, Any], output: Any, scope: Scope | None) -> None:
-        forward = self._forward()
+    def _model_returned(self, call: modules.ModuleCall, scope: Scope | None) -> None:
+        forward, inputs = self._forward(), (call.args, call.kwargs)
         forward.whole = True
         with torch_private.unobserved():
             if scope is not None:
@@ -201,4 +208,4 @@ class Activations:
                 forward.inputs.append(list(map(forward.reductions.total, origins.floats_in(inputs))))
         self._thread.forward = None
         if self._model_calls is not None:
-            self._model_calls.after(inputs[1], output)
+            self._model_calls.after(call.kwargs, call.output)

@@ -14,13 +14,13 @@ from torch.nn import functional
 from trackdiag.measurements.arguments import ModuleCall, made
 from trackdiag.measurements.catalog import ChosenMeasurement
 from trackdiag.measurements.values import Result
-from trackdiag.observer import autograd, patches, shards, stack, torch_private
+from trackdiag.observer import modules, patches, shards, stack, torch_private
 from trackdiag.sampling.hooks.calls import Call, Forward
 from trackdiag.sampling.layers import Layers, Site
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.padding import masks
 from trackdiag.sampling.padding.scopes import Scope
-from trackdiag.sampling.padding.selections import Selection, Whole
+from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole
 
 
 class CallMeasurer:
@@ -63,20 +63,13 @@ class CallMeasurer:
             call.results += tuple(forward.in_functions.pop(call.name, ()))
 
     def of_output(
-        self, call: Call, whole_call: tuple[Any, Any, Any], output: Tensor, real: Tensor, channel_dim: int, grad_fn: Any
+        self, call: Call, called: modules.ModuleCall, output: Tensor, real: Tensor, channel_dim: int, grad_fn: Any
     ) -> None:
-        """`whole_call` is the call's arguments, its keywords and all that it returned.
-
-        `real` is `output` without its padding. `grad_fn` is False if no gradient will come.
-        """
-        plan = self._measurer.plan(call.site, call.module, dtype := output.dtype)
-        if not plan.backward and (
-            not plan.forward or self._measurer.are_idle(plan.forward, call.name, call.module, dtype)
-        ):
+        """`real` is `output` without its padding. `grad_fn` is False if no gradient will come."""
+        plan = self._measurer.plan(call.site, call.module, output.dtype)
+        if plan.is_idle() or shards.is_sharded(output):
             return
-        if shards.is_sharded(output):
-            return
-        whole = _described(call, *whole_call, output, channel_dim, grad_fn or None)
+        whole = _described(call, called.args, called.kwargs, called.output, output, channel_dim, grad_fn or None)
         seen = self._without_padding(whole, call.selection, real)
         call.results += tuple(self._measurer.call("on_forward", call.name, seen, only=plan.forward))
         if plan.backward and grad_fn is not False and (waiting := self._measurer.wanting_gradient(seen, plan.backward)):
@@ -93,7 +86,7 @@ class CallMeasurer:
         base = torch_private.base_of(value) if channel_dim == 1 else None
         if base is not None and base.grad_fn is not None and base.numel() == value.numel():
             value, grad_fn = base, base.grad_fn  # flattened for a linear head, which would hide the channels
-        if (able := self._measurer.after_node(autograd.kind(grad_fn))) and not shards.is_sharded(value):
+        if (able := self._measurer.after_node(grad_fn)) and not shards.is_sharded(value):
             self._of_input(earlier, value, channel_dim, scope, able)
 
     def _of_input(
@@ -110,7 +103,7 @@ class CallMeasurer:
             seen = self._without_padding(whole, selection)
             results = self._measurer.call("between_modules", earlier.name, seen, only=able)
             earlier.results += tuple(results)
-            earlier.may_hold_padding |= bool(results) and selection is Whole.UNMATCHED
+            earlier.may_hold_padding |= bool(results) and selection is UNMATCHED
 
         earlier.when_known(tag, value, measure)
 

@@ -17,7 +17,7 @@ from trackdiag.sampling.hooks.origins import CallSums, Total
 from trackdiag.sampling.hooks.reading import ReductionCache
 from trackdiag.sampling.layers import Site
 from trackdiag.sampling.padding.scopes import Measure, Padding
-from trackdiag.sampling.padding.selections import Selection, Whole
+from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, untagged
 from trackdiag.sampling.padding.sequences import Tag
 from trackdiag.sampling.sample import Split
 
@@ -33,14 +33,10 @@ class MeasuredGradient:
     results: Sequence[Result] = ()
 
 
-@dataclass(eq=False, slots=True)
 class Call:
-    """One call of one module."""
+    """One call of one module. Most fields keep the class's default, and so cost a call nothing."""
 
-    name: str
-    module: nn.Module
-    site: Site
-    output: Partial  # calls that returned the same tensor may share it
+    output: Partial = []  # noqa: RUF012. It is only ever replaced. Calls that returned the same tensor share it
     results: tuple[Result, ...] = ()
     for_backward: ModuleCall | None = None  # what `on_backward` will be given
     waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
@@ -50,7 +46,7 @@ class Call:
     sums: CallSums | None = None  # on a device, where that is not known yet
     padding: Padding | None = None
     tag: Tag | None = None  # of its output
-    selection: Selection | Whole = Whole.UNMATCHED
+    selection: Selection | Whole = UNMATCHED
     may_hold_padding: bool = False
     split: Split | None = None  # under tensor parallelism, of its output and then of that one's gradient
     gradient_split: Split | None = None
@@ -60,10 +56,13 @@ class Call:
     unsummed: tuple[tuple[int, Tensor], ...] = ()  # by backward pass, gradients that another's may yet be added to
     passes: tuple[int, ...] = ()  # by number: a reference would make a cycle that holds tensors
 
+    def __init__(self, site: Site, module: nn.Module) -> None:
+        self.site, self.name, self.module = site, site.name, module
+
     def when_known(self, tag: Tag | None, tensor: Tensor, measure: Measure) -> None:
         """Call `measure` with `tensor` and its real positions, once the mask of `tag` is known."""
         if self.padding is None or tag is None:
-            measure(tensor, Whole.UNMATCHED if tensor.ndim else Whole.NO_PADDING)
+            measure(tensor, untagged(tensor))
         else:
             self.padding.when_known(tag, tensor, measure)
 

@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trackdiag.core.notices import Notices, Reason
 from trackdiag.observer import isolation, nested, shards, torch_private
+from trackdiag.observer.modules import ModuleCall
 from trackdiag.reduce import Partial, to_host
 from trackdiag.reduce.device_rows import DeviceRow
 from trackdiag.sampling.distributed import splits
@@ -30,7 +31,7 @@ from trackdiag.sampling.layers import Layers, Site
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.padding.padded_passes import NOT_CALLED, report_padding
 from trackdiag.sampling.padding.scopes import Scope
-from trackdiag.sampling.padding.selections import Selection, Whole
+from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, taken, untagged
 from trackdiag.sampling.sample import ACTIVATIONS, OptimizerSample
 from trackdiag.sampling.settings import Settings
 
@@ -72,30 +73,20 @@ class OutputReader:
         # The module's other calls go too: a part of the step must not pass for the whole.
         self.failed[name] = self._notices.fault("measuring an activation", error)
 
-    def returned(
-        self,
-        forward: Forward,
-        site: Site,
-        module: nn.Module,
-        inputs: tuple[Any, Any],
-        output: Any,
-        scope: Scope | None,
-        counts: bool,
-    ) -> None:
+    def returned(self, forward: Forward, site: Site, made: ModuleCall, scope: Scope | None, counts: bool) -> None:
         """Read a call's output and hook its gradient, inside `unobserved`. `counts` says that gradients were on."""
-        tensor = nested.first_floating(output)
+        tensor = nested.first_floating(made.output)
         if tensor is None or tensor.is_meta or torch_private.is_transformed(tensor) or torch_private.is_tracing():
             return
-        call = Call(site.name, module, site, []) if counts and site.is_selected else None
+        call = Call(site, made.module) if counts and site.is_selected else None
         recomputed = torch_private.in_backward()
         if recomputed and call is not None:
             self._backward.current()
         values = tensor if type(tensor) is Tensor else shards.local(tensor)
-        args = inputs[0]
         if self.measurer is not None and counts:
-            self.measurer.follow(forward, call, site, args, scope)
+            self.measurer.follow(forward, call, site, made.args, scope)
         channel_dim = forward.channel_dim = site.channel_dim or forward.channel_dim
-        tag = scope.padding.leave(scope, module, values, channel_dim) if scope else None
+        tag = scope.padding.leave(scope, made.module, values, channel_dim) if scope else None
         if call is None:
             return
         call.tag, call.padding = tag, scope.padding if scope else forward.padding
@@ -104,15 +95,19 @@ class OutputReader:
         if recomputed:  # by activation checkpointing: the call counts only if its own gradient arrives
             forward = Forward(channel_dim=channel_dim)
         if values is not tensor:  # writing to a DTensor in place leaves no mark on its local piece
-            forward.reductions.known.clear()
+            forward.reductions.clear()
         node: Any = tensor.requires_grad and tensor.grad_fn
         if not call.unreadable:
-            if args and self._reads_outputs:  # to say where a NaN came from
-                call.producer = origins.producer_of(args[0])
+            if made.args and self._reads_outputs:  # to say where a NaN came from
+                call.producer = origins.producer_of(made.args[0])
             if node:
                 origins.tag(node, call.name)
-            context = forward, call, inputs, output, channel_dim, node, not (forward.calls or recomputed)
-            call.when_known(tag, values, functools.partial(self._measure, *context))
+            is_first = not (forward.calls or recomputed)
+            if tag is None:
+                self._measure(forward, call, made, channel_dim, node, is_first, values, untagged(values))
+            else:
+                measure = functools.partial(self._measure, forward, call, made, channel_dim, node, is_first)
+                call.when_known(tag, values, measure)
         forward.calls.append(call)
         if node is not False:
             self._await_gradient(forward, call, tensor, node)
@@ -137,8 +132,7 @@ class OutputReader:
         self,
         forward: Forward,
         call: Call,
-        inputs: tuple[Any, Any],
-        returned: Any,
+        made: ModuleCall,
         channel_dim: int,
         node: Any,
         is_first: bool,
@@ -146,11 +140,13 @@ class OutputReader:
         selection: Selection | Whole,
     ) -> None:
         try:  # here, since it may be called while another module runs
-            call.selection = selection
-            call.may_hold_padding |= selection is Whole.UNMATCHED
-            real = selection.take(output) if isinstance(selection, Selection) else output
+            real = output
+            if selection is UNMATCHED:
+                call.may_hold_padding = True
+            else:
+                call.selection, real = selection, taken(selection, output)
             if self.measurer is not None:
-                self.measurer.of_output(call, (*inputs, returned), output, real, channel_dim, node)
+                self.measurer.of_output(call, made, output, real, channel_dim, node)
             if not self._reads_outputs:
                 return
             known = forward.reductions.of(output)
@@ -160,10 +156,10 @@ class OutputReader:
             if self.traces_nonfinite:
                 to_host([rows])
             if origins.shows_nonfinite(rows, None if real is output else output):
-                call.made_nonfinite = origins.made_here(call.module, inputs, output)
-                forward.bad_input |= is_first and origins.holds_nonfinite(inputs)
+                call.made_nonfinite = origins.made_here(call.module, (made.args, made.kwargs), output)
+                forward.bad_input |= is_first and origins.holds_nonfinite((made.args, made.kwargs))
             elif rows and type(rows[-1]) is DeviceRow and type(rows) is not Thinned:
-                given = list(map(forward.reductions.total, origins.floats_in(inputs)))
+                given = list(map(forward.reductions.total, origins.floats_in((made.args, made.kwargs))))
                 total = forward.reductions.total(output, rows if real is output else None)
                 call.sums = origins.CallSums(given, total, real is not output)
                 forward.inputs += [given] * is_first
@@ -206,7 +202,7 @@ class OutputReader:
     def _measured(self, call: Call, gradient: Tensor, number: int, read: dict[int, Partial]) -> MeasuredGradient:
         """Reduce and measure a gradient. `read` has other calls' rows of it, by the id of their selection."""
         selection = call.selection
-        real = selection.take(gradient) if isinstance(selection, Selection) else gradient
+        real = taken(selection, gradient)
         if (rows := read.get(id(selection))) is None:
             rows = read[id(selection)] = self.budget.reduce(real) if self._reads_gradients else []
         if self.measurer is None or call.for_backward is None:

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trackdiag.observer import torch_private
 from trackdiag.reduce import OneByOne, Partial, thinning, triton_reducer
 from trackdiag.sampling.hooks.origins import Total
 
 ESTIMATED = "from every n-th value of some large tensors, to keep what is read within activation_budget_mb"
-_REMEMBERED = 32
 _EXACT_SHARE, _PATIENCE = 0.75, 1000
 
 
@@ -25,41 +21,28 @@ class Thinned(list[Any]):
     """The rows of an estimate."""
 
 
-@dataclass(eq=False, slots=True)
 class Reductions:
-    """What has been made of one tensor, while it had that version and that address."""
+    """What has been made of one tensor."""
 
-    tensor: Callable[[], Tensor | None] = lambda: None
-    version: int = 0
-    address: int = 0
     rows: Partial | None = None
     selection: object = None  # the part of it that `rows` are of
     total: Total | None = None
 
 
-class ReductionCache:
-    """Caches the reductions of a pass's latest tensors, since a container often returns what its last child did."""
+class ReductionCache(dict[int, tuple[Any, tuple[int, int], Reductions]]):
+    """Caches the reductions of a pass's tensors, since a container often returns what its last child did.
 
-    def __init__(self) -> None:
-        self.known: OrderedDict[int, Reductions] = OrderedDict()
-
-    def code_ran(self, module: nn.Module | None) -> None:
-        """Forget all if the code that has run is the user's, which may write through `.data`. None is the program."""
-        if self.known and (module is None or torch_private.runs_users_code(module)):
-            self.known.clear()
+    Clear it whenever the user's code has run, since that may write through `.data`, which leaves no mark.
+    """
 
     def of(self, tensor: Tensor) -> Reductions:
         # Not a parameter, which `model.to` could not swap while a weak reference to it exists.
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:
             return Reductions()
-        version, address, known = torch_private.version(tensor), tensor.data_ptr(), self.known
-        found = known.pop(id(tensor), None)
-        if found is None or found.tensor() is not tensor or found.version != version or found.address != address:
-            found = Reductions(weakref.ref(tensor), version, address)
-        known[id(tensor)] = found
-        if len(known) > _REMEMBERED:
-            known.popitem(last=False)  # in one call, since a backward has a thread for each GPU
-        return found
+        state, found = (torch_private.version(tensor), tensor.data_ptr()), self.get(id(tensor))
+        if found is None or found[0]() is not tensor or found[1] != state:
+            found = self[id(tensor)] = weakref.ref(tensor), state, Reductions()
+        return found[2]
 
     def total(self, tensor: Tensor, rows: Partial | None = None) -> Total:
         """The tensor's sum. `rows`, if given, are those of the whole tensor, and may save a launch."""

@@ -21,7 +21,7 @@ from trackdiag.sampling.layers import Layers
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.padding.padded_passes import PaddedPasses, report_padding
 from trackdiag.sampling.padding.scopes import Scope
-from trackdiag.sampling.padding.selections import Selection, Whole, taken
+from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, taken
 from trackdiag.sampling.sample import ACTIVATIONS, OptimizerSample
 from trackdiag.sampling.settings import Settings
 
@@ -75,14 +75,14 @@ class ReplayRecorder:
         return modules.with_forwards_view(called, self._returned)
 
     def _returned(self, called: modules.ModuleCall, inner: modules.ModuleCall | None = None) -> None:
-        inner = inner or called
-        module, args, forward, scope = called.module, inner.args, self._forwards[-1], self._scopes.pop()
+        made = called if inner is None else modules.ModuleCall(called.module, inner.args, inner.kwargs, called.output)
+        module, args, forward, scope = made.module, made.args, self._forwards[-1], self._scopes.pop()
         site = self._layers.sites.get(id(module))
         if site is None or (tensor := nested.first_floating(called.output)) is None:
             return
         self._layers.ran([module])
         counts = torch.is_grad_enabled()
-        call = Call(site.name, module, site, []) if counts and site.is_selected else None
+        call = Call(site, module) if counts and site.is_selected else None
         with torch_private.unobserved():
             if counts:
                 self._measurer.follow(forward, call, site, args, scope)
@@ -91,19 +91,19 @@ class ReplayRecorder:
             if call is None:
                 return
             call.tag, call.padding = tag, forward.padding
-            self._measure(call, (args, inner.kwargs, called.output), tensor, forward.channel_dim)
+            self._measure(call, made, tensor, forward.channel_dim)
             forward.calls.append(call)
             if tensor.requires_grad:
                 GradientHooks(self._arrived).add(tensor, call)
 
-    def _measure(self, call: Call, made: tuple[Any, Any, Any], output: Tensor, channel_dim: int) -> None:
+    def _measure(self, call: Call, made: modules.ModuleCall, output: Tensor, channel_dim: int) -> None:
         grad_fn = output.requires_grad and output.grad_fn
         if grad_fn:
             origins.tag(grad_fn, call.name)
 
         def measure(output: Tensor, selection: Selection | Whole) -> None:
             call.selection, real = selection, taken(selection, output)
-            call.may_hold_padding |= selection is Whole.UNMATCHED
+            call.may_hold_padding |= selection is UNMATCHED
             self._measurer.of_output(call, made, output, real, channel_dim, grad_fn)
             self._add("act", call.name, real)
 

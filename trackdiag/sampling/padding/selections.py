@@ -22,6 +22,14 @@ class Whole(enum.Enum):
     UNMATCHED = enum.auto()  # it may hold padding, but where cannot be told
 
 
+NO_PADDING, UNMATCHED = Whole  # an enum's own attributes are slow to read
+
+
+def untagged(tensor: Tensor) -> Whole:
+    """What counts of a tensor whose sequences are not known."""
+    return UNMATCHED if tensor.ndim else NO_PADDING
+
+
 @dataclass(eq=False)
 class Selection:
     """The real positions of the outputs that have one layout."""
