@@ -19,7 +19,7 @@ from trackdiag.measurements.catalog import BUILT_IN
 def test_each_call_gets_its_own_result_whatever_it_is_stacked_with(calls, random):
     held = []
 
-    def powers(values, power):
+    def powers(power, values):
         held.append(values.numel())
         return [values.pow(power).sum(1)]
 
@@ -27,7 +27,7 @@ def test_each_call_gets_its_own_result_whatever_it_is_stacked_with(calls, random
         patch.setattr(stacking, "_MOST_WAITING", 50)
         patch.setattr(stacking, "_LARGE", 30)
         stacked = stacking.Stacked(powers)
-        waiting = [(stacked(torch.full((size,), i), power), size * i**power) for i, (size, power) in enumerate(calls)]
+        waiting = [(stacked([torch.full((size,), i)], power), size * i**power) for i, (size, power) in enumerate(calls)]
     random.shuffle(waiting)
     assert all(later()[0] == expected for later, expected in waiting)
     assert sum(held) == sum(size for size, _ in calls) and max(held, default=0) <= 50 + 30
@@ -43,7 +43,7 @@ def test_a_flat_stack_has_each_calls_values_in_their_own_order(layouts):
     }
     tensors = [ways[layout](torch.arange(24.0) + 100 * i) for i, layout in enumerate(layouts)]
     stacked = stacking.Stacked(lambda values: [values], flat=True)
-    waiting = [stacked(tensor) for tensor in tensors]
+    waiting = [stacked([tensor]) for tensor in tensors]
     assert len({later.stack for later in waiting}) == 1
     assert [later()[0].tolist() for later in waiting] == [tensor.flatten().tolist() for tensor in tensors]
 
@@ -75,9 +75,9 @@ def test_a_new_measurement_can_be_pickled(name):
 def test_calls_of_one_shape_share_a_run_and_unwanted_ones_get_none():
     shapes = []
     stacked = stacking.Stacked(lambda values: shapes.append(values.shape) or [values.sum(1)])
-    stacked(torch.ones(3))
+    stacked([torch.ones(3)])
     gc.collect()
-    assert [later()[0] for later in [stacked(torch.ones(3)), stacked(torch.zeros(3))]] == [3, 0]
+    assert [later()[0] for later in [stacked([torch.ones(3)]), stacked([torch.zeros(3)])]] == [3, 0]
     assert shapes == [(2, 3)]
 
 

@@ -88,7 +88,7 @@ class Activations:
                 ) from error
         recorder.read(lambda _: True, part)
         with torch_private.unobserved():
-            part.results = self._measurer.settled(part.results)
+            self._measurer.settle(part.results)
         self._measurer.step_ended()
         bring_to_host(part)
         self._measurer.complete(part)

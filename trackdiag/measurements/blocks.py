@@ -66,7 +66,7 @@ class Blocks(Measurement):
         if stored(first, "inplace") or whole.input.data_ptr() == whole.output.data_ptr():
             return None
         given, output = (own if self._exact else some_examples(call, own) for own in (given, call.output))
-        sums = self._sums(given, output, call.channel_dim % output.ndim)
+        sums = self._sums((given, output), call.channel_dim % output.ndim)
         note = None if output.shape == call.output.shape else Estimated(SOME_EXAMPLES)
         return Deferred(_named, (sums,), note)
 
@@ -83,7 +83,7 @@ def _named(results: Sequence[Any], note: Estimated | None) -> Values:
     return dict(zip(("added", "given", "channels"), results[0], strict=True), branch_ratio=note, outlier_ratio=note)
 
 
-def _sums(given: Tensor, output: Tensor, channel_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sums(channel_dim: int, given: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     output = widened(output)
     others = [dim for dim in range(1, output.ndim) if dim != channel_dim + 1]
     return _squares_of_each(output - given), _squares_of_each(given), (output * output).sum(others)

@@ -69,7 +69,7 @@ class DeadUnits(NonlinearityMeasurement):
         activity = values.sum(others, dtype=torch.float32) if kind == "relu" else _summed_sizes(values, others)
         if kind != "smooth relu":
             return {"inputs": inputs, "activity": activity, "dead": activity == 0, "can_die": can_die}
-        later = self._quiet_units(activity, values.sum(others, dtype=torch.float32), inputs)
+        later = self._quiet_units((activity, values.sum(others, dtype=torch.float32)), inputs)
         return Deferred(_of_smooth_units, (later,), inputs)
 
     def derive(self, totals: Mapping[str, np.ndarray]) -> Values:
@@ -93,6 +93,6 @@ def _of_smooth_units(results: Sequence[Any], inputs: int) -> Values:
     return dict(zip(("activity", "dead"), results[0], strict=True), inputs=inputs, can_die=True)
 
 
-def _quiet_units(activity: Tensor, sums: Tensor, inputs: int) -> tuple[Tensor, Tensor]:
+def _quiet_units(inputs: int, activity: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """A quiet unit is dead only on the negative side: small inputs give small outputs of both signs."""
     return activity, (activity <= _SILENT * inputs) & (sums <= -0.999 * activity)

@@ -109,7 +109,7 @@ class Norms(Measurement):
             return None
         some = given if self._exact or given.ndim == -formula.dim else some_examples(call, given)
         spreads = formula.spreads(grouped := formula.grouped(some))
-        means, count = self._means(spreads, formula, size := grouped.shape[-1]), given.numel() / size
+        means, count = self._means([spreads], formula, size := grouped.shape[-1]), given.numel() / size
         how = None if some is given or some.shape == given.shape else SOME_EXAMPLES
         return Deferred(_weighted, (means,), count, how, _ROUGH_EPS if formula.is_rough else how)
 
@@ -121,7 +121,7 @@ def _weighted(results: Sequence[Any], count: float, *hows: str | None) -> Values
     }
 
 
-def _means(spreads: Tensor, formula: Formula, size: int) -> tuple[Tensor, Tensor]:
+def _means(formula: Formula, size: int, spreads: Tensor) -> tuple[Tensor, Tensor]:
     squares = formula.squared_divisor(spreads.flatten(1), size)
     return squares.sqrt().mean(1), (formula.eps / squares).mean(1)
 

@@ -85,20 +85,23 @@ class Optimizer(Measurement):
         if not is_adam or step is None or type(moment) is not Tensor or moment.shape != param.value.shape:
             return None
         is_on_a_device = isinstance(step, Tensor) and not step.is_cpu  # as a fused Adam's is. Reading it would wait.
-        settings = step if is_on_a_device else float(step), float(group["betas"][1]), group["eps"]
+        step, beta, eps = step if is_on_a_device else float(step), float(group["betas"][1]), group["eps"]
         grad = param.grad
         read = (moment,) if grad is None or grad.is_sparse else (moment, grad)
         pieces, count = subsampling.pieces(read, self._exact)
-        sums = [self._sums(*settings, *piece) for piece in pieces]
+        sums = [
+            self._sums((step, *own), beta, eps) if is_on_a_device else self._sums(own, beta, eps, step)
+            for own in pieces
+        ]
         found: dict[str, Any] = {"elements": count}
         if count < moment.numel():
             found["adam_eps_share"] = found["adam_rms"] = subsampling.SPACED
         if grad is None:
             found["adam_rms"] = _NO_GRADIENT
         elif grad.is_sparse:  # as a dense one, it would be as large as the embedding
-            rows, (correction, floor) = grad.coalesce(), _correction_and_floor(*settings)
+            rows, (correction, floor) = grad.coalesce(), _correction_and_floor(step, beta, eps)
             whole = (rows.values().square() / moment.sparse_mask(rows).values().clamp(min=floor)).sum()
-            squares = self._as_it_is(whole * correction * (count / moment.numel()))
+            squares = self._as_it_is([whole * correction * (count / moment.numel())])
             return Deferred(_with_sparse_squares, [*sums, squares], found)
         return Deferred(_with_sums, sums, found)
 
@@ -135,7 +138,7 @@ def _correction_and_floor(step: Any, beta: float, eps: float) -> tuple[Any, Any]
     return correction, eps**2 * correction + _LEAST_FLOOR
 
 
-def _sums(step: Any, beta: float, eps: float, moment: Tensor, grad: Tensor | None = None) -> list[Tensor]:
+def _sums(beta: float, eps: float, step: Any, moment: Tensor, grad: Tensor | None = None) -> list[Tensor]:
     correction, floor = _correction_and_floor(step.view(-1, 1) if isinstance(step, Tensor) else step, beta, eps)
     moment = subsampling.widened(moment)
     scratch = torch.lt(moment, floor, out=torch.empty_like(moment))  # booleans are slow to add up

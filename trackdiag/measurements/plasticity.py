@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -93,13 +92,13 @@ class Plasticity(Measurement):
             note = _FROM_LATER_WEIGHTS
         elif (now is not value and now.numel() < subsampling.count(value)) or (param.shard and self._resumed):
             note = _FROM_FIXED_VALUES
-        return Deferred(_of_drift, (self._distances(now, origin.values),), note)
+        return Deferred(_of_drift, (self._distances((now, origin.values)),), note)
 
     def on_step(self, param: ParameterStep) -> Deferred | None:
         if param.value.ndim < 2 or param.pair is None:
             return None
         pieces, count = subsampling.pieces(param.pair, self._exact)
-        products = list(itertools.starmap(self._products, pieces))
+        products = list(map(self._products, pieces))
         note = None if count >= param.value.numel() else subsampling.SPACED
         return Deferred(_of_angle, products, note)
 

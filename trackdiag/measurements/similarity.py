@@ -87,7 +87,7 @@ class Similarity(Measurement):
         return Deferred(_averaged, parts, of_tokens)
 
     def _compared(self, vectors: Tensor) -> Later:
-        return self._cosines(vectors.to(torch.float32, copy=True))  # a later layer may write over them
+        return self._cosines([vectors.to(torch.float32, copy=True)])  # a later layer may write over them
 
 
 def _averaged(results: Sequence[Any], of_tokens: int) -> Values:

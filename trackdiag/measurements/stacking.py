@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,53 +57,48 @@ class Deferred:
 
 
 class Stacked:
-    """Calls `function` once for all calls whose tensors have the same shapes and whose other arguments are equal.
+    """Calls `function` once for all calls whose tensors have the same shapes and whose settings are equal.
 
-    `function` gets each tensor with a new first dimension, must not write to it, and returns tensors that have that
-    dimension too. Nothing may write to a call's tensors until its results have been asked for, unless `copies` is set.
+    `function` gets the settings, and then each tensor with a new first dimension. It must not write to those, and returns
+    tensors that have that dimension too.
+    Nothing may write to a call's tensors until its results have been asked for, unless `copies` is set.
     A call's results are floats and arrays, from one conversion for the stack.
     With `flat`, tensors need only have equal sizes, and `function` gets each call's values as one row.
 
-    >>> totals = Stacked(lambda values, power: [values.pow(power).sum(1)])
-    >>> first, second = totals(torch.ones(3), 2), totals(torch.arange(3.0), 2)
+    >>> totals = Stacked(lambda power, values: [values.pow(power).sum(1)])
+    >>> first, second = totals([torch.ones(3)], 2), totals([torch.arange(3.0)], 2)
     >>> first(), second()
     ((3.0,), (5.0,))
     """
 
     def __init__(self, function: Function, copies: bool = False, flat: bool = False) -> None:
         self._function, self._copies, self._flat = function, copies, flat
+        self._describe = operator.attrgetter("nbytes" if flat else "shape", "dtype", "device")
         # A stack lives only as long as its calls' results are wanted, so a pass that no step used costs nothing more.
         self._open: dict[object, weakref.ref[_Stack]] = {}
         self._at_most = 0  # values are waiting
 
-    def __call__(self, *arguments: Any) -> Later:
-        key: list[object] = []
-        size = 0
-        for own in arguments:
-            if isinstance(own, Tensor):
-                size, tensor = size + (count := own.numel()), own
-                key += count if self._flat else own.shape, own.dtype, own.is_cpu or own.device
-            else:
-                key.append(own)
-        if size > _LARGE or (not tensor.is_cpu and is_on_a_side_stream(tensor)):
-            alone = _Stack(self._function, self._flat)
-            alone.waiting.append(arguments)
+    def __call__(self, tensors: Sequence[Tensor], *settings: Hashable) -> Later:
+        size, first = sum(map(Tensor.numel, tensors)), tensors[0]
+        if size > _LARGE or (first.is_cuda and is_on_a_side_stream(first)):
+            alone = _Stack(self._function, self._flat, settings)
+            alone.waiting.append(tensors)
             alone.run()
             return Later(alone, 0)
         if self._copies:  # only now, since a large tensor has not had to wait
-            copies = iter(torch_private.each_copied([own for own in arguments if isinstance(own, Tensor)]))
-            arguments = tuple(next(copies) if isinstance(own, Tensor) else own for own in arguments)
+            tensors = torch_private.each_copied(list(tensors))
+        alike = settings, *map(self._describe, tensors)
         with _lock:
-            found = self._open.get(alike := tuple(key))
+            found = self._open.get(alike)
             if found is None or (stack := found()) is None or not stack.waiting:
-                stack = _Stack(self._function, self._flat)
+                stack = _Stack(self._function, self._flat, settings)
                 self._open[alike] = weakref.ref(stack)
             later = Later(stack, len(stack.waiting))
-            stack.waiting.append(arguments)
+            stack.waiting.append(tensors)
             stack.size += size
             self._at_most += size
             if self._at_most > _MOST_WAITING or len(self._open) > _MOST_KEYS:
-                is_on_a_device = reduce.reducer_for(tensor.device).stays_on_device
+                is_on_a_device = reduce.reducer_for(first.device).stays_on_device
                 self._make_room(_MOST_WAITING * (_MORE_ON_A_DEVICE if is_on_a_device else 1))
         return later
 
@@ -119,10 +115,10 @@ class Stacked:
 
 
 class _Stack:
-    def __init__(self, function: Function, flat: bool) -> None:
-        self.waiting: list[Sequence[Any]] = []
+    def __init__(self, function: Function, flat: bool, settings: Sequence[Any]) -> None:
+        self.waiting: list[Sequence[Tensor]] = []
         self.size = 0
-        self._function, self._flat = function, flat
+        self._function, self._flat, self._settings = function, flat, settings
         self.outputs: Sequence[Any] = ()  # tensors while they are on a device, and then arrays
         self._results: list[Sequence[Any]] = []
 
@@ -134,7 +130,8 @@ class _Stack:
         with _lock:
             if calls := self.waiting:
                 try:
-                    results = self._function(*(_stacked(own, self._flat) for own in zip(*calls, strict=True)))
+                    stacks = (_stacked(own, self._flat) for own in zip(*calls, strict=True))
+                    results = self._function(*self._settings, *stacks)
                     self.outputs = [reduce.snapshot(result, is_own=True) for result in results]
                 finally:
                     self.waiting, self.size = [], 0
@@ -148,12 +145,10 @@ class _Stack:
         return self._results[place]
 
 
-def _stacked(arguments: tuple[Any, ...], flat: bool) -> Any:
-    if not isinstance(first := arguments[0], Tensor):
-        return first
+def _stacked(tensors: tuple[Tensor, ...], flat: bool) -> Tensor:
     if flat:
-        return (first if len(arguments) == 1 else torch_private.joined(arguments)).reshape(len(arguments), -1)
-    return first.unsqueeze(0) if len(arguments) == 1 else torch.stack(arguments)
+        return (tensors[0] if len(tensors) == 1 else torch_private.joined(tensors)).reshape(len(tensors), -1)
+    return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(tensors)
 
 
 def added(results: Sequence[Sequence[Any]]) -> Sequence[Any]:

@@ -48,7 +48,7 @@ class Value:
         return Value("mean", (self.data * own + other.data * theirs) / (own + theirs), own + theirs)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Result:
     """What one measurement gave for one module or parameter.
 
@@ -70,25 +70,22 @@ class Result:
     measurement: str
     subject: str
     place: str
-    values: dict[str, Value] = field(default_factory=dict)
+    values: Mapping[str, Value] = field(default_factory=dict)
     site: int = 0
     per_rank: bool = True
     hook: str = "on_forward"
     sharding: Sharding = _UNSPLIT
     shard: tuple[int, ...] = ()
-    withheld: dict[str, str] = field(default_factory=dict)
-    estimated: dict[str, str] = field(default_factory=dict)
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    estimated: Mapping[str, str] = field(default_factory=dict)
     later: Callable[[], Values] | None = None
 
-    def at(self, place: str, site: int) -> Result:
-        """A copy, for that call of that module."""
-        rest = self.per_rank, self.hook, self.sharding, self.shard, self.withheld, self.estimated, self.later
-        return Result(self.measurement, self.subject, place, self.values, site, *rest)
-
-    def emptied(self) -> Result:
-        """A copy with no values, notes or function."""
-        rest = self.site, self.per_rank, self.hook, self.sharding, self.shard
-        return Result(self.measurement, self.subject, self.place, {}, *rest)
+    def at(self, place: str, site: int = 0) -> Result:
+        """A copy, for that call of that module. It shares the mappings, which are only ever replaced."""
+        copy = object.__new__(Result)
+        copy.__dict__ = vars(self).copy()
+        copy.place, copy.site = place, site
+        return copy
 
     def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str], is_own: bool = False) -> None:
         """Keep copies of what a hook returned. It raises if that is not what the measurement declared.
@@ -98,23 +95,25 @@ class Result:
         """
         if type(returned) is not dict and not isinstance(returned, Mapping):
             raise TypeError(f"a hook returns None or a dict by metric name, not a {type(returned).__name__}")
+        values, withheld, estimated = {}, {}, {}
         for name, given in returned.items():
             if (pool := pools.get(name)) is None:
                 raise ValueError(
                     f"it returned {name!r}, which it does not declare. It declares {near(str(name), pools)}"
                 )
             if type(given) in _NUMBERS and pool != "rows":  # as most are
-                self.values[name] = Value(pool, float(given))
+                values[name] = Value(pool, float(given))
                 continue
             if isinstance(given, Estimated):
-                self.estimated[name], given = given.how, given.value
+                estimated[name], given = given.how, given.value
             if isinstance(given, Withheld):
-                self.withheld[name] = given.reason
+                withheld[name] = given.reason
             elif given is not None:
                 most = np.inf if name in totals else MOST_ELEMENTS
-                value = self.values[name] = _checked(name, given, pool, most, is_own)
+                value = values[name] = _checked(name, given, pool, most, is_own)
                 if value.weight is not None:
                     check_weights({name: value})
+        self.values, self.withheld, self.estimated = values, withheld, estimated
 
 
 @dataclass
@@ -199,7 +198,7 @@ def _fit(values: Mapping[str, Value], others: Mapping[str, Value]) -> bool:
 def _merged(first: Result, second: Result) -> Result:
     values = dict(first.values)
     _merge(values, second.values.items())
-    withheld, estimated = second.withheld | first.withheld, second.estimated | first.estimated
+    withheld, estimated = {**second.withheld, **first.withheld}, {**second.estimated, **first.estimated}
     merged = first.at(first.place, first.site)
     merged.values, merged.withheld, merged.estimated = values, withheld, estimated
     return merged
@@ -234,7 +233,7 @@ def outcome_of(measurement: Measurement, results: Iterable[Result], step: WholeS
     def add_returned(returned: Values, place: str, withheld: Mapping[str, str]) -> None:
         if returned is not None:
             (result := Result("", "", place)).take(returned, pools, {})
-            result.withheld |= withheld
+            result.withheld = {**result.withheld, **withheld}
             add(result)
 
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import functools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -37,6 +37,7 @@ _output_hooks = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks", {}) for kind in ("forward", "backward", "backward_pre")
 ]
 _member_tables, _values = operator.attrgetter("_parameters", "_modules"), operator.methodcaller("values")
+_version = operator.attrgetter("_version")
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 _FLATTENED = ("_fsdp_flattened", "_is_flat_param", "ds_id")
 _step_wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -145,6 +146,13 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except (AttributeError, RuntimeError):  # one that was made in inference mode has no counter
         return 0
+
+
+def versions(tensors: Collection[Tensor]) -> list[int]:
+    try:
+        return list(map(_version, tensors))
+    except (AttributeError, RuntimeError):
+        return list(map(version, tensors))
 
 
 def saved_tensor(node: Any, name: str) -> Tensor | None:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from trackdiag.core.notices import require, say
 from trackdiag.reduce import partials, plain
-from trackdiag.reduce.layout import KINDS, extent, has_own_memory, in_memory_order, runs
+from trackdiag.reduce.layout import KINDS, extent, extents, has_own_memory, in_memory_order, runs
 
 _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are still spinning on the other cores
 _STRETCHES = 6
@@ -92,15 +92,10 @@ def _helpers(_pid: int) -> ThreadPoolExecutor:
 
 def reduce_ordinary(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]] | None:
     """As `reduce`, with far less Python. None unless all are contiguous on the CPU, and too small to share out."""
-    table: list[int] = []
-    for tensor in tensors:
-        if not tensor.is_cpu or (run := extent(tensor)) is None:
-            return None
-        table += run
-    if sum(table[1::3]) >= 2 * _LEAST_FOR_A_THREAD:
+    if (table := extents(tensors)) is None or table[:, 1].sum() >= 2 * _LEAST_FOR_A_THREAD:
         return None
     rows, kernel = np.zeros((len(tensors), partials.WIDTH)), cast(Any, _kernel)
-    kernel(np.array(table, np.int64).reshape(-1, 3), rows, histograms, _HALVES)
+    kernel(table, rows, histograms, _HALVES)
     return [[row] for row in rows]
 
 

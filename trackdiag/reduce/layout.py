@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from trackdiag.reduce import partials
 
 # The types that the kernels read in place.
 KINDS = {torch.float32: partials.FLOAT32, torch.bfloat16: partials.BFLOAT16, torch.float16: partials.FLOAT16}
+_form, _dtype = operator.attrgetter("__class__", "dtype", "layout", "is_nested", "is_cpu"), operator.attrgetter("dtype")
+_PLAIN = {(kind, dtype, torch.strided, False, True) for kind in (Tensor, torch.nn.Parameter) for dtype in KINDS}
 
 
 def extent(tensor: Tensor) -> tuple[int, int, int] | None:
@@ -19,6 +23,19 @@ def extent(tensor: Tensor) -> tuple[int, int, int] | None:
     if kind is None or tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
         return None
     return (tensor.data_ptr(), size, kind) if (size := tensor.numel()) and has_own_memory(tensor) else None
+
+
+def extents(tensors: Sequence[Tensor]) -> np.ndarray | None:
+    """A row of `extent` for each tensor, found with no Python call for each. None unless all are plain and on the CPU."""
+    if not _PLAIN.issuperset(map(_form, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
+        return None
+    if any(map(Tensor.is_neg, tensors)) or not all(map(has_own_memory, filter(Tensor.storage_offset, tensors))):
+        return None
+    kinds = map(KINDS.__getitem__, map(_dtype, tensors))
+    table = np.column_stack(
+        [np.fromiter(own, np.int64) for own in (map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors), kinds)]
+    )
+    return table if table[:, :2].all() else None
 
 
 def has_own_memory(tensor: Tensor) -> bool:

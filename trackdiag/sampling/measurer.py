@@ -36,6 +36,12 @@ class Plan(NamedTuple):
     is_idle: Callable[[], bool]  # whether they would do nothing with a call now, which then need not be described
 
 
+def _blank(one: ChosenMeasurement, hook: str) -> Result:
+    """What each result of that hook is a copy of."""
+    per_rank, sharding = hook not in WEIGHT_HOOKS, one.measurement._sharding
+    return Result(one.name, one.subject(hook), "", per_rank=per_rank, hook=hook, sharding=sharding)
+
+
 class Measurer:
     """The measurements of one watch. One that raises is dropped for the rest of the run, with one warning."""
 
@@ -47,7 +53,7 @@ class Measurer:
         self._users_own = {one.name for one in chosen if type(one.measurement) is not BUILT_IN.get(one.name)}
         self.has_users_own = bool(self._users_own)
         self._hooks = {
-            (one.name, hook): (self._function(one, hook), one.subject(hook))
+            (one.name, hook): (self._function(one, hook), _blank(one, hook))
             for hook in HOOKS
             for one in self.having(hook)
         }
@@ -130,11 +136,11 @@ class Measurer:
         for one in self._by_hook[hook] if only is None else only:
             if (name := one.name) in self.dropped:
                 continue
-            function, subject = self._hooks[name, hook]
+            function, blank = self._hooks[name, hook]
             try:
                 if (returned := function(*arguments, **keywords)) is None:
                     continue
-                result = Result(name, subject, place, hook=hook, sharding=one.measurement._sharding)
+                result = blank.at(place)
                 if callable(returned) and hook in _MAY_DEFER:
                     result.later = returned
                 else:
@@ -149,7 +155,7 @@ class Measurer:
         """What its `before_step` would give for any trainable weights that the `param` signal has read, if it says."""
         if one.name in self._users_own or (values := one.measurement._if_in_signal) is None:
             return None
-        result = Result(one.name, one.subject("before_step"), "", per_rank=False, hook="before_step")
+        result = _blank(one, "before_step")
         result.take(values, self._pools[one.name], one.measurement.totals)
         return result
 
@@ -157,25 +163,23 @@ class Measurer:
         for one in self.having("on_forward"):
             one.measurement._step_ended()
 
-    def settled(self, results: Iterable[Result]) -> list[Result]:
-        """`results`, once they need no tensor of training's. Those that are `Deferred` are left for `complete`."""
-        kept = []
+    def settle(self, results: Iterable[Result]) -> None:
+        """Make `results` need no tensor of training's. Those that are `Deferred` get their values in `complete`."""
         for result in results:
-            if (later := result.later) is not None:
-                result.later, one = None, self._chosen[name := result.measurement]
-                try:
-                    if name in self.dropped:
-                        pass
-                    elif type(later) is Deferred:
-                        later.run_stacks()
-                        result.later = later
-                    elif (returned := later()) is not None:
-                        result.take(returned, self._pools[name], one.measurement.totals, name not in self._users_own)
-                except Exception as error:
-                    self._drop(one, result.hook, result.place, error)
-            if result.later or result.values or result.withheld:
-                kept.append(result)
-        return kept
+            if (later := result.later) is None:
+                continue
+            try:
+                if (name := result.measurement) in self.dropped:
+                    result.later = None
+                elif type(later) is Deferred:
+                    later.run_stacks()
+                else:
+                    result.later, totals = None, self._chosen[name].measurement.totals
+                    if (returned := later()) is not None:
+                        result.take(returned, self._pools[name], totals, name not in self._users_own)
+            except Exception as error:
+                result.later = None
+                self._drop(self._chosen[result.measurement], result.hook, result.place, error)
 
     def complete(self, sample: OptimizerSample) -> None:
         """Give values to the `Deferred` results of a sample that is on the host. It can run off the training thread."""
@@ -183,7 +187,8 @@ class Measurer:
         for result in sample.results:
             if (later := result.later) is not None:
                 one = self._chosen[result.measurement]
-                result = result.emptied()  # another optimizer's sample may share its dicts
+                result = result.at(result.place, result.site)  # another optimizer's sample may share it
+                result.later = None
                 try:
                     if (returned := later()) is not None:
                         result.take(returned, self._pools[one.name], one.measurement.totals)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +18,6 @@ from trackdiag.observer import shards, torch_private
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.sample import OptimizerSample
 from trackdiag.sampling.updates import Updates
-
-_Found = list[tuple[list[Result], shards.Piece]]  # for each parameter
 
 _REWRITTEN = Reason(
     "the optimizer writes over the gradients in its step, and a copy of them would be larger than update_budget_mb"
@@ -51,16 +51,16 @@ def measure_weights(
     parameters: Mapping[str, nn.Parameter], measurer: Measurer, able: Sequence[ChosenMeasurement], into: OptimizerSample
 ) -> None:
     """Call the `before_step` of the measurements in `able`."""
-    found: _Found = []
+    found: list[Result] = []
     by_dims, read = measurer.by_dims(able), into.partials.get("param", ())
     if len(able) == 1 and (same := measurer.in_signal(able[0])) and shards.are_ordinary(parameters.values()):
         known = {name: None for name, p in parameters.items() if name in read and p.requires_grad and p.numel()}
-        into.results += [same.at(name, 0) for name in known]
+        into.results += [same.at(name) for name in known]
         parameters = {name: p for name, p in parameters.items() if name not in known}
     for name, value, piece, now in _applying(parameters, by_dims) if able else ():
         own = {"name": name, "value": value, "trainable": parameters[name].requires_grad, "shard": piece.shard}
         own["is_in_signal"] = name in read
-        found.append((measurer.call("before_step", name, made(Weights, own), only=now), piece))
+        found += _of_piece(measurer.call("before_step", name, made(Weights, own), only=now), piece)
     _keep(found, measurer, into)
 
 
@@ -72,24 +72,25 @@ class ParameterSteps:
     """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], measurer: Measurer, scale: float, budget: float) -> None:
-        self._parameters, self._measurer = {name: p for name, p in parameters.items() if p.grad is not None}, measurer
-        grads: dict[str, Any] = {name: p.grad for name, p in self._parameters.items()}
+        grads: dict[str, Any] = {name: grad for name, p in parameters.items() if (grad := p.grad) is not None}
+        self._parameters, self._measurer = {name: parameters[name] for name in grads}, measurer
         if not shards.are_ordinary((*self._parameters.values(), *grads.values())):
             alike = (name for name, p in self._parameters.items() if shards.piece_of(p) == shards.piece_of(p.grad))
             grads = {name: shards.local(grads[name]) for name in alike}
         is_needed = scale != 1 or any(one.measurement.needs_grad for one in measurer.having("on_step"))
         copies = is_needed and sum(grad.numel() * grad.element_size() for grad in grads.values()) <= budget
         self._grads = {name: grad / scale for name, grad in grads.items()} if copies else grads
-        self._versions = {name: torch_private.version(grad) for name, grad in self._grads.items()}
+        self._versions = torch_private.versions(self._grads.values())
         self._still_scaled = not copies and scale != 1
 
     def measure(self, optimizer: Optimizer, updates: Updates | None, into: OptimizerSample) -> None:
         grads = {} if self._still_scaled else self._grads
-        grads = {name: grad for name, grad in grads.items() if torch_private.version(grad) == self._versions[name]}
+        is_unchanged = map(operator.eq, torch_private.versions(grads.values()), self._versions)
+        grads = dict(itertools.compress(grads.items(), is_unchanged))
         previous = {} if updates is None else updates.whole_copies()
         able = [one for one in self._measurer.having("on_step") if self._can_run(one, grads, previous, into)]
         groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
-        found: _Found = []
+        found: list[Result] = []
         for name, value, piece, now in _applying(self._parameters, self._measurer.by_dims(able)):
             parameter = self._parameters[name]
             state = dict(optimizer.state.get(parameter, {}))
@@ -105,7 +106,7 @@ class ParameterSteps:
                 "pair": None if updates is None else updates.pair(name),
             }
             now = now if name in grads else [one for one in now if not one.measurement.needs_grad]
-            found.append((self._measurer.call("on_step", name, made(ParameterStep, fields), only=now), piece))
+            found += _of_piece(self._measurer.call("on_step", name, made(ParameterStep, fields), only=now), piece)
         _keep(found, self._measurer, into)
 
     def _can_run(
@@ -123,14 +124,18 @@ class ParameterSteps:
         return True
 
 
-def _keep(found: _Found, measurer: Measurer, into: OptimizerSample) -> None:
-    for results, piece in found:
-        for result in results:
-            result.per_rank, result.shard = piece.shards > 1, piece.shard
-    for result in measurer.settled([result for results, _ in found for result in results]):
+def _of_piece(results: list[Result], piece: shards.Piece) -> list[Result]:
+    for result in () if piece is shards.WHOLE else results:
+        result.per_rank, result.shard = piece.shards > 1, piece.shard
+    return results
+
+
+def _keep(found: list[Result], measurer: Measurer, into: OptimizerSample) -> None:
+    measurer.settle(found)
+    for result in found:
         if result.per_rank and _drop_unweighted_means(result):
             into.withheld[result.measurement] = _UNWEIGHTED
-        into.results.append(result)
+    into.results += found
 
 
 def _drop_unweighted_means(result: Result) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ class PieceRows(list[Any]):
         self.values = snapshot(values) if self.piece.term and values.numel() <= MOST_SUMMED else None
 
 
-def reduce_named(tensors: dict[str, Any], histograms: bool) -> dict[str, Partial]:
+def reduce_named(tensors: Mapping[str, Any], histograms: bool) -> dict[str, Partial]:
     if not tensors:
         return {}
     with torch_private.unobserved():

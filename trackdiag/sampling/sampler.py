@@ -24,7 +24,7 @@ from trackdiag.sampling.groups import Groups
 from trackdiag.sampling.hooks.pass_hooks import PassHooks
 from trackdiag.sampling.layers import Layers
 from trackdiag.sampling.measurer import Measurer
-from trackdiag.sampling.ownership import Ownership
+from trackdiag.sampling.ownership import Ownership, ownership_of
 from trackdiag.sampling.sample import Sample
 from trackdiag.sampling.settings import Settings
 from trackdiag.sampling.step_reader import StepReader
@@ -247,7 +247,7 @@ class Sampler:
             self._notices.fault("removing the hooks of a sample", error)
 
     def _ownership(self, tracked: TrackedOptimizer) -> Ownership:
-        return Ownership(tracked, self._steps.optimizers, self._layers)
+        return ownership_of(tracked, self._steps.optimizers, self._layers)
 
     def _new_reader(self, tracked: TrackedOptimizer, ownership: Ownership) -> StepReader:
         reader = StepReader(

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from trackdiag.core.notices import Notices, Reason
@@ -96,7 +97,7 @@ class StepReader:
 
     def read_weights(self, leads: bool) -> None:
         """`leads` says that no other optimizer has taken a step of this number."""
-        signals, sample = set(self._options.signals), self.sample
+        signals, sample, ownership = set(self._options.signals), self.sample, self._ownership
         is_flattened = any(map(torch_private.is_flattened, self._parameters.values()))
         if is_flattened or distributed_private.hides_dtensors(self._layers.root):
             self._parameters = {}
@@ -104,35 +105,33 @@ class StepReader:
                 sample.withhold(signal, _FLATTENED)
         if not shards.are_ordinary(self._parameters.values()):
             sample.share.pieces = {n: shards.piece_of(p) for n, p in self._parameters.items() if shards.is_sharded(p)}
-        trained = [p for p in self._parameters.values() if id(p) in self._held and p.requires_grad]
-        if trained:  # of the type that most weights have: norms often stay in float32
-            sample.scalars["global/weight_epsilon"] = torch.finfo(max(trained, key=torch.numel).dtype).eps
-        watched = self._layers.selected_parameters
-        selected = {name: p for name, p in self._parameters.items() if name in watched}
+        if trainable := self._readable(ownership.trainable).values():
+            # Of the type that most weights have: norms often stay in float32.
+            sample.scalars["global/weight_epsilon"] = torch.finfo(max(trainable, key=torch.numel).dtype).eps
+        watched = self._readable(ownership.watched)
         if "param" in signals:
             with self._measuring("param"):
-                sample.partials["param"] = self._weights.reduce(selected)
-            if integers := self._ownership.integer_parameters():
-                sample.withhold("integer parameters", _not_weights(integers))
+                sample.partials["param"] = self._weights.reduce(watched)
+            if ownership.integers:
+                sample.withhold("integer parameters", _not_weights(ownership.integers))
         if self._parameters and (subjects := self._measurer.subjects(["before_step"])):
             with self._measuring(*subjects), torch_private.unobserved():
                 self._measure_weights(leads)
         if "update" in signals or any(one.measurement.needs_previous for one in self._measurer.having("on_step")):
-            moving = {
-                name: p
-                for name, p in selected.items()
-                if p.grad is not None or (p.requires_grad and id(p) in self._held)
-            }
+            moving = {name: p for name, p in watched.items() if name in ownership.trainable or p.grad is not None}
             with self._measuring("update"), torch_private.unobserved():
-                self._updates = Updates(dict(moving), self._budget)
+                self._updates = Updates(moving, self._budget)
+
+    def _readable(self, parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """One of the ownership's tables, or nothing if the parameters are held in pieces."""
+        return parameters if self._parameters else {}
 
     def _measure_weights(self, leads: bool) -> None:
         ownership, able = self._ownership, self._measurer.having("before_step")
         of_all = [one for one in able if one.measurement.needs_every_parameter]
-        trained, watched = ownership.trained(), self._layers.selected_parameters
-        own = {name: p for name, p in trained.items() if name in self._parameters and name in watched}
-        measure_weights(own, self._measurer, [one for one in able if one not in of_all], self.sample)
-        measure_weights(trained if leads else {}, self._measurer, of_all, self.sample)
+        others = [one for one in able if one not in of_all]
+        measure_weights(ownership.watched_and_trained, self._measurer, others, self.sample)
+        measure_weights(ownership.trained if leads else {}, self._measurer, of_all, self.sample)
 
     def before_step(self, optimizer: Optimizer, clock: int, groups: dict[int, Group]) -> None:
         sample, ownership = self.sample, self._ownership
@@ -148,17 +147,15 @@ class StepReader:
         """Call when backward is over and the weights are still those it used."""
         self._has_gradients = True
         if subjects := self._measurer.subjects(["on_step"]):
-            watched = self._layers.selected_parameters
-            own = {n: p for n, p in self._parameters.items() if id(p) in self._held and n in watched}
+            own = self._readable(self._ownership.stepped)
             with self._measuring(*subjects), torch_private.unobserved():
                 self._parameter_steps = ParameterSteps(own, self._measurer, self.sample.scale_at_step, self._left)
         if hooks is None:
             self._withhold_passes("this optimizer's step was not expected, so the hooks were off during its passes")
             return
         self.sample.share.stages = list(hooks.stages.seen.values())
-        held_at_all = self._ownership.held_at_all
-        for name, parameter in self._parameters.items():
-            if id(parameter) not in held_at_all and parameter.grad is not None and self._layers.selected(name):
+        for name, parameter in self._readable(self._ownership.outside).items():
+            if parameter.grad is not None:
                 self.sample.scalars[f"outside_optimizer/{parent(name) or name}"] = 1.0
         with self._measuring("grad"):
             hooks.read_gradients(self.sample, self._parameters, self._held)
@@ -208,7 +205,7 @@ class StepReader:
             for subject in self._measurer.subjects(["on_backward", "on_gradient"]).difference(SIGNALS):
                 sample.withhold(subject, NO_SCALER)
         with torch_private.unobserved():
-            sample.results = self._measurer.settled(sample.results)
+            self._measurer.settle(sample.results)
         for name, reason in list(self._measurer.dropped.items()):
             sample.withhold(name, reason)
         if self._updates is not None and "update" not in sample.withheld:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -20,47 +21,47 @@ class Updates:
     def __init__(self, parameters: dict[str, Tensor], budget: float) -> None:
         self._parameters = parameters
         values = _values(parameters)
-        size = sum([v.numel() * max(4, v.element_size()) for v in values.values()])
+        sizes = list(map(Tensor.numel, values.values()))
+        size = sum(map(operator.mul, sizes, map(max, map(Tensor.element_size, values.values()), itertools.repeat(4))))
         self.least_stride = max(1, math.ceil(size / budget))
         # Of the tensors that are thinned. As a rule there are none.
-        large = [name for name, own in values.items() if own.numel() > _ALWAYS_WHOLE] * (self.least_stride > 1)
+        large = [name for name, own in zip(values, sizes, strict=True) if own > _ALWAYS_WHOLE] if size > budget else []
         self._strides = {name: thinning.stride_for(values[name], self.least_stride) for name in large}
-        parts = self._parts(values)
-        copies = iter(_widened([part for own in parts.values() for part in own]))
-        self._before = {name: list(itertools.islice(copies, len(own))) for name, own in parts.items()}
+        self._copies = _widened(self._parts(values))
+        self._before = dict(zip(values, self._copies, strict=False))
         self.bytes = size // self.least_stride
         self.partials: dict[str, Partial] = {}
 
-    def _parts(self, values: dict[str, Tensor]) -> dict[str, list[Tensor]]:
-        strides = self._strides
-        return {name: thinning.parts(own, strides[name]) if name in strides else [own] for name, own in values.items()}
+    def _parts(self, values: dict[str, Tensor]) -> list[Tensor]:
+        """Each tensor or its spaced values, and then what is left over at the end of each thinned one."""
+        thinned = {name: thinning.parts(values[name], stride) for name, stride in self._strides.items()}
+        spaced = values | {name: parts[0] for name, parts in thinned.items()}
+        return [*spaced.values(), *(parts[1] for parts in thinned.values())]
 
     def measure(self, histograms: bool) -> None:
         """Call after the step. The copies become the differences, so no more memory is taken."""
-        copies = [part for parts in self._before.values() for part in parts]
-        now = [part for parts in self._parts(_values(self._parameters)).values() for part in parts]
+        copies, now = self._copies, self._parts(_values(self._parameters))
         if _are_alike_on_a_device(now):
             torch_private.subtract_each_from(now, copies)
         else:
             for after, before in zip(now, copies, strict=True):
                 torch.sub(after, before, out=before)
-        reduced, strides = iter(reduce(copies, histograms)), self._strides
-        self.partials = {
-            name: thinning.whole([next(reduced), next(reduced)], strides[name]) if name in strides else next(reduced)
-            for name in self._before
-        }
-        self._before = {}
+        reduced = reduce(copies, histograms)
+        self.partials = dict(zip(self._before, reduced, strict=False))
+        for (name, stride), rest in zip(self._strides.items(), reduced[len(self._before) :], strict=True):
+            self.partials[name] = thinning.whole([self.partials[name], rest], stride)
+        self._before, self._copies = {}, []
 
     def whole_copies(self) -> dict[str, Tensor]:
         """The weights from before the step, or nothing if the budget allowed only a part. Call before `measure`."""
-        return {name: parts[0] for name, parts in self._before.items()} if self.least_stride == 1 else {}
+        return self._before if self.least_stride == 1 else {}
 
     def pair(self, name: str) -> tuple[Tensor, Tensor] | None:
         """The same values of a parameter from before the step and now. Call before `measure`."""
         if name not in self._before:
             return None
         now = _dense(self._parameters[name])
-        return self._before[name][0], thinning.parts(now, self._strides[name])[0] if name in self._strides else now
+        return self._before[name], thinning.parts(now, self._strides[name])[0] if name in self._strides else now
 
 
 def _values(parameters: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -130,5 +130,5 @@ class Schedule:
                 return parameter.requires_grad and parameter.grad is not None
             return self._counter.step <= self._first_step or id(parameter) in self._once_trainable
 
-        followed = {n: p for n, p in parameters.items() if self._given is None or id(p) in self._given}
-        return {name: p for name, p in followed.items() if id(p) not in held and might_be_stepped(p)}
+        unheld = ((name, p) for name, p in parameters.items() if id(p) not in held)
+        return {n: p for n, p in unheld if (self._given is None or id(p) in self._given) and might_be_stepped(p)}

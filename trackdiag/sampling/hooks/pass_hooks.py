@@ -98,6 +98,8 @@ class PassHooks:
     def _reduce_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Partial]:
         # Those that include and exclude leave out still count toward the global norm, but need no bins.
         watched = self._layers.selected_parameters
+        if gradients.keys() <= watched.keys():
+            return reduce_named(gradients, self._options.histograms)
         binned = {name: g for name, g in gradients.items() if name in watched}
         others = {name: g for name, g in gradients.items() if name not in binned}
         return reduce_named(binned, self._options.histograms) | reduce_named(others, False)
@@ -209,10 +211,10 @@ class PassHooks:
     def _hidden_code(self, seen: set[str], passes: list[BackwardPass]) -> bool:
         """Whether a layer ran where we could not see it: inside a compiled module, or trained while any code is."""
         layers = self._layers
-        unseen = [name for name in layers.modules if name not in seen and not _never_called(layers, name)]
+        unseen = [name for name in layers.modules.keys() - seen if not _never_called(layers, name)]
         if not unseen:
             return False
-        if not (torch_private.anything_compiled() or any(map(torch_private.is_opaque, layers.modules.values()))):
+        if not (torch_private.anything_compiled() or layers.planned(_has_opaque_modules)):
             return False
         reached = set().union(*(backward.reached for backward in passes))
         trained = {parent(name) for name, parameter in layers.parameters.items() if id(parameter) in reached}
@@ -244,6 +246,11 @@ class PassHooks:
         self._outputs.budget.renew()
         if not self.backward.passes:
             self._model_calls.close()
+
+
+def _has_opaque_modules(layers: Layers) -> bool:
+    """`Module.compile` changes no structure, but once that has run something is compiled."""
+    return any(map(torch_private.is_opaque, layers.modules.values()))
 
 
 def _never_called(layers: Layers, name: str) -> bool:

@@ -15,7 +15,7 @@ from trackdiag.sampling.hooks.backward import BackwardPass
 from trackdiag.sampling.hooks.call_measurer import results_of
 from trackdiag.sampling.hooks.calls import Call, Forward, MeasuredGradient
 from trackdiag.sampling.layers import Layers
-from trackdiag.sampling.sample import OptimizerSample
+from trackdiag.sampling.sample import OptimizerSample, Share
 
 
 def forwards_of(passes: Iterable[BackwardPass]) -> list[Forward]:
@@ -69,7 +69,25 @@ def read_calls(
     meshes += {key: mesh for forward in forwards for key, mesh in forward.meshes.items()}.values()
     share = into.share
     share.peers = {rank for mesh in meshes for rank in splits.ranks_of(mesh)}
-    into.partials.update({signal: {} for signal in signals})
+    for signal in signals:
+        table = into.partials[signal] = {}
+        for call, gradient in gradients.items():
+            if (rows := call.output if signal == "act" else gradient.partial) and (signal, call.name) not in left_out:
+                table.setdefault(call.name, []).extend(rows)
+    if meshes:
+        _note_splits(gradients, forwards, left_out, share)
+    more = {call: () if ("act_grad", call.name) in left_out else own.results for call, own in gradients.items()}
+    into.results += [result for result in results_of(forwards, more) if ("act", result.place) not in left_out]
+    into.producers = {call.name: call.producer for call in gradients if call.producer is not None}
+    masks = {call.tag.mask for call in gradients if call.tag is not None}
+    share.positions = sum(mask.real.size for mask in masks if mask is not None and mask.real is not None)
+    _note_nonfinite(gradients, forwards, into)
+
+
+def _note_splits(
+    gradients: Mapping[Call, MeasuredGradient], forwards: list[Forward], left_out: set[tuple[str, str]], share: Share
+) -> None:
+    """Under tensor parallelism: which of a module's calls each row is of, and how that call was spread over ranks."""
     for forward in forwards:
         sites: dict[str, int] = {}
         for call in filter(gradients.__contains__, forward.calls):
@@ -80,16 +98,8 @@ def read_calls(
             ):
                 if split is not None:
                     share.splits[signal, call.name, site] = split
-                if rows and (signal, call.name) not in left_out:
-                    into.partials[signal].setdefault(call.name, []).extend(rows)
-                    if share.peers:
-                        share.sites.setdefault((signal, call.name), []).extend([site] * len(rows))
-    more = {call: () if ("act_grad", call.name) in left_out else own.results for call, own in gradients.items()}
-    into.results += [result for result in results_of(forwards, more) if ("act", result.place) not in left_out]
-    into.producers = {call.name: call.producer for call in gradients if call.producer is not None}
-    masks = {call.tag.mask for call in gradients if call.tag is not None}
-    share.positions = sum(mask.real.size for mask in masks if mask is not None and mask.real is not None)
-    _note_nonfinite(gradients, forwards, into)
+                if share.peers and rows and (signal, call.name) not in left_out:
+                    share.sites.setdefault((signal, call.name), []).extend([site] * len(rows))
 
 
 def _note_nonfinite(calls: Collection[Call], forwards: list[Forward], into: OptimizerSample) -> None:
