@@ -88,7 +88,7 @@ def triton_on_the_host():
         width = 4 if kind == partials.FLOAT32 else 2
         runs = [(start + at * width, min(length, total - at)) for at in range(0, total, length or 1)] or table.tolist()
         found = np.zeros((len(runs), partials.WIDTH))
-        fused._kernel(np.array([(*run, kind) for run in runs]), found, histograms, fused._HALVES)
+        fused.reduce_table(np.array([(*run, kind) for run in runs]), found, histograms)
         (rows := rows.numpy())[:, :-1], rows[:, -1] = found, 0
 
     fused.ready(waits=True)

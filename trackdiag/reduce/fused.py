@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,10 +27,13 @@ _LEAST_FOR_A_THREAD = 1 << 21  # values; for fewer, torch's own threads are stil
 _STRETCHES = 6
 _COMPILE = "from trackdiag.reduce import fused; fused.ready(waits=True)"
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_HALVES_AT = _HALVES.ctypes.data
+_ROWS_AT_ONCE = 32
 
-_kernel: Callable[..., None] | None = None
+_kernel: Any = None
 _compiler: subprocess.Popen[bytes] | None = None
 _given_up = False
+_spare_rows: list[tuple[np.ndarray, int]] = []  # zeroed, and with their addresses, which are slow to ask for
 
 
 class _NotCached(Exception):
@@ -90,22 +94,31 @@ def _helpers(_pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "trackdiag-reduce")
 
 
+def reduce_table(table: np.ndarray, rows: np.ndarray, histograms: bool) -> None:
+    """Fill a zeroed row for each (address, size, kind) of `table`, which is of int64. Both are contiguous."""
+    _kernel(table.ctypes.data, len(table), 0, 0, 0, rows.ctypes.data, histograms, _HALVES_AT)
+
+
 def reduce_ordinary(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]] | None:
     """As `reduce`, with far less Python. None unless all are contiguous on the CPU, and too small to share out."""
     if (table := extents(tensors)) is None or table[:, 1].sum() >= 2 * _LEAST_FOR_A_THREAD:
         return None
-    rows, kernel = np.zeros((len(tensors), partials.WIDTH)), cast(Any, _kernel)
-    kernel(table, rows, histograms, _HALVES)
+    reduce_table(table, rows := np.zeros((len(tensors), partials.WIDTH)), histograms)
     return [[row] for row in rows]
 
 
 def reduce_one(tensor: Tensor, histograms: bool) -> list[Any] | None:
-    """As `reduce_ordinary`, for one tensor that is known to be on the CPU."""
+    """As `reduce`, for one tensor on the CPU. None unless it is contiguous, and too small to share out."""
     if (run := extent(tensor)) is None or run[1] >= 2 * _LEAST_FOR_A_THREAD:
         return None
-    rows, kernel = np.zeros((1, partials.WIDTH)), cast(Any, _kernel)
-    kernel(np.array([run], np.int64), rows, histograms, _HALVES)
-    return [rows[0]]
+    try:
+        row, address = _spare_rows.pop()  # in one call, so that no two threads get the same
+    except IndexError:
+        rows = np.zeros((_ROWS_AT_ONCE, partials.WIDTH))
+        (row, address), *spare = zip(rows, itertools.count(rows.ctypes.data, rows.strides[0]))
+        _spare_rows.extend(spare)
+    _kernel(0, 1, *run, address, histograms, _HALVES_AT)
+    return [row]
 
 
 def reduce(tensors: Sequence[Tensor], histograms: bool) -> list[list[Any]]:
@@ -145,11 +158,10 @@ def _reduce_dense(tensors: list[tuple[int, Tensor]], histograms: bool, results: 
     stretches = iter(
         [slice(start, end) for start, end in zip(ends, [*ends[1:], len(table)], strict=True) if start < end]
     )
-    kernel: Any = _kernel
 
     def take_stretches() -> None:
         for stretch in stretches:
-            kernel(work[stretch], rows[stretch], histograms, _HALVES)
+            reduce_table(work[stretch], rows[stretch], histograms)
 
     waiting = [_helpers(os.getpid()).submit(take_stretches) for _ in range(threads - 1)]
     try:

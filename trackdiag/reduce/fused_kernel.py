@@ -12,14 +12,15 @@ import numpy as np
 
 from trackdiag.core.records import BINS
 from trackdiag.reduce.octave_kernel import SLOTS, count_block, move_to_row
-from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32, MAGNITUDES
+from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32, MAGNITUDES, WIDTH
 from trackdiag.reduce.scan_kernel import scan, scan_only
 from trackdiag.reduce.tally_kernel import AT_ONCE, BLOCK, FETCHED, TURN, split, tally
-from trackdiag.reduce.vectors import LINE, intrinsic
+from trackdiag.reduce.vectors import BYTE, LINE, intrinsic
 
-SIGNATURE = "void(int64[:, ::1], float64[:, ::1], boolean, float32[::1])"
+SIGNATURE = "void(int64, int64, int64, int64, int64, int64, boolean, int64)"
 _INFINITY_BITS = 0x7F800000
 _MOST_MEAN = 8  # in standard deviations. Sums about zero would lose too many digits to a larger one
+_OWN_BYTES = 7 * BLOCK + 8 * (BINS + SLOTS)
 _helper = numba.njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
@@ -29,6 +30,18 @@ def _pointer(_context: Any, _address: Any) -> Any:
         return builder.inttoptr(arguments[0], numba.core.cgutils.voidptr_t)
 
     return numba.types.voidptr(numba.types.int64), generate
+
+
+@intrinsic
+def _on_the_stack(_context: Any) -> Any:
+    """The address of the kernel's own memory. To allocate so much would cost more than a small tensor does."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        memory = numba.core.cgutils.alloca_once(builder, BYTE, size=_OWN_BYTES)
+        memory.align = LINE  # or each vector would lie across two lines
+        return builder.ptrtoint(memory, numba.core.cgutils.intp_t)
+
+    return numba.types.int64(), generate
 
 
 @_helper
@@ -118,15 +131,28 @@ def _block(address: int, size: int, kind: int, halves: Any, scratch: Any) -> Any
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
-    """Fill a zeroed row of `partials` for each (address, size, kind). `halves` maps float16's bits to its values."""
-    memory = np.empty(7 * BLOCK + LINE, np.uint8)
-    memory = memory[-np.int64(memory.ctypes.data) % LINE :]  # or each vector would lie across two lines
-    scratch, bins = memory[3 * BLOCK : 7 * BLOCK].view(np.float32), np.int64(memory.ctypes.data)
+def reduce_runs(
+    table: int, number: int, address: int, size: int, kind: int, rows_at: int, histograms: bool, halves_at: int
+) -> None:
+    """Fill a zeroed row of `partials` for each of a `number` of runs of values.
+
+    `table` has the address, size and kind of each. For a lone run it may be 0, and then the next three arguments serve.
+    At `halves_at` is float16's value for each of its bit patterns. An array is slower to pass than its address.
+    """
+    runs = numba.carray(_pointer(table), (number, 3), np.int64)
+    rows = numba.carray(_pointer(rows_at), (number, WIDTH), np.float64)
+    halves = numba.carray(_pointer(halves_at), 1 << 16, np.float32)
+    bins = _on_the_stack()
     exponents, one_bits = bins + BLOCK, bins + 2 * BLOCK
-    moved, slots = np.empty(BINS), np.zeros(SLOTS, np.int64)
-    for run in range(len(runs)):
-        address, size, kind = runs[run, 0], runs[run, 1], runs[run, 2]
+    memory = numba.carray(_pointer(bins), BLOCK, np.uint8)
+    scratch = numba.carray(_pointer(bins + 3 * BLOCK), BLOCK, np.float32)
+    moved = numba.carray(_pointer(bins + 7 * BLOCK), BINS, np.float64)
+    slots = numba.carray(_pointer(bins + 7 * BLOCK + 8 * BINS), SLOTS, np.int64)
+    slots[:] = 0
+    for run in range(number):
+        if table:
+            address, size, kind = runs[run, 0], runs[run, 1], runs[run, 2]
+        following = runs[run + 1, 0] if run + 1 < number else address
         counts = rows[run, COUNTS:MAGNITUDES]
         finite, zeros, mean, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
         exponent, first, scale = -1022, 0.0, np.float32(0)
@@ -135,7 +161,7 @@ def reduce_runs(runs: Any, rows: Any, histograms: bool, halves: Any) -> None:
             values = _block(address + start * width, min(BLOCK, size - start), kind, halves, scratch)
             count, values = len(values), _padded(values, scratch)
             # To fetch what lies beyond a tensor's end would only push useful memory out of the cache.
-            coming = address + (start + BLOCK) * width if start + BLOCK < size else runs[min(run + 1, len(runs) - 1), 0]
+            coming = address + (start + BLOCK) * width if start + BLOCK < size else following
             # It bins on the grid so far, which a block seldom changes.
             given: Any = scale, bins, exponents, coming, histograms
             lowest, highest, block_zeros, total, block_squares = _scanned(values, *given)
