@@ -80,7 +80,7 @@ class Optimizer(Measurement):
             return None
         state, group = param.state, param.group
         moment: Any = state.get("max_exp_avg_sq", state.get("exp_avg_sq"))  # AMSGrad divides by the first
-        step = state.get("step", group.get("step"))
+        step: Any = state.get("step", group.get("step"))
         is_adam = "betas" in group and isinstance(group.get("eps"), float | numbers.Real)
         if not is_adam or step is None or type(moment) is not Tensor or moment.shape != param.value.shape:
             return None

@@ -59,10 +59,9 @@ class Deferred:
 class Stacked:
     """Calls `function` once for all calls whose tensors have the same shapes and whose settings are equal.
 
-    `function` gets the settings, and then each tensor with a new first dimension. It must not write to those, and returns
-    tensors that have that dimension too.
-    Nothing may write to a call's tensors until its results have been asked for, unless `copies` is set.
-    A call's results are floats and arrays, from one conversion for the stack.
+    `function` gets the settings, and then each tensor with a new first dimension. It must not write to those, and
+    returns tensors that have that dimension too. Nothing may write to a call's tensors until its results have been
+    asked for, unless `copies` is set. A call's results are floats and arrays, from one conversion for the stack.
     With `flat`, tensors need only have equal sizes, and `function` gets each call's values as one row.
 
     >>> totals = Stacked(lambda power, values: [values.pow(power).sum(1)])

@@ -26,7 +26,7 @@ def extent(tensor: Tensor) -> tuple[int, int, int] | None:
 
 
 def extents(tensors: Sequence[Tensor]) -> np.ndarray | None:
-    """A row of `extent` for each tensor, found with no Python call for each. None unless all are plain and on the CPU."""
+    """A row of `extent` for each tensor, if each has one and is on the CPU. It reads them by column, for speed."""
     if not _PLAIN.issuperset(map(_form, tensors)) or not all(map(Tensor.is_contiguous, tensors)):
         return None
     if any(map(Tensor.is_neg, tensors)) or not all(map(has_own_memory, filter(Tensor.storage_offset, tensors))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,9 +19,9 @@ _ALWAYS_WHOLE = 4096  # values; thinning smaller tensors would save nothing and 
 class Updates:
     """Measures one step's updates. Above the budget it estimates them from every n-th value of each large tensor."""
 
-    def __init__(self, parameters: dict[str, Tensor], budget: float) -> None:
-        self._parameters = parameters
-        values = _values(parameters)
+    def __init__(self, parameters: Mapping[str, Tensor], budget: float) -> None:
+        self._parameters = dict(parameters)
+        values = _values(self._parameters)
         sizes = list(map(Tensor.numel, values.values()))
         size = sum(map(operator.mul, sizes, map(max, map(Tensor.element_size, values.values()), itertools.repeat(4))))
         self.least_stride = max(1, math.ceil(size / budget))

@@ -36,7 +36,6 @@ class MeasuredGradient:
 class Call:
     """One call of one module. Most fields keep the class's default, and so cost a call nothing."""
 
-    output: Partial = []  # noqa: RUF012. It is only ever replaced. Calls that returned the same tensor share it
     results: tuple[Result, ...] = ()
     for_backward: ModuleCall | None = None  # what `on_backward` will be given
     waiting: Sequence[ChosenMeasurement] = ()  # the measurements that want it
@@ -58,6 +57,7 @@ class Call:
 
     def __init__(self, site: Site, module: nn.Module) -> None:
         self.site, self.name, self.module = site, site.name, module
+        self.output: Partial = []  # calls that returned the same tensor may share it
 
     def when_known(self, tag: Tag | None, tensor: Tensor, measure: Measure) -> None:
         """Call `measure` with `tensor` and its real positions, once the mask of `tag` is known."""
