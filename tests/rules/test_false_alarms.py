@@ -143,20 +143,23 @@ def test_a_collapse_of_every_block_is_found_unless_the_inputs_are_as_alike(first
 
 
 @pytest.mark.parametrize(
-    ("loss", "gradient", "steps", "severities"),
+    ("losses", "gradient", "severities"),
     [
-        (4.3, 3e-3, 150, ["info"]),
-        (4.3, 3e-3, 1000, ["info", "error"]),
-        (4.3, 1e-7, 150, ["error"]),
-        (6.9, 3e-3, 150, ["error"]),
+        ([6.9] * 10 + [4.3] * 140, 3e-3, ["info"]),
+        ([6.9] * 10 + [4.3] * 990, 3e-3, ["info", "error"]),
+        ([6.9] * 10 + [4.3] * 140, 1e-7, ["error"]),
+        ([6.9] * 150, 3e-3, ["error"]),
+        (np.linspace(6.9, 4.3, 150).tolist(), 3e-3, ["info"]),  # found before it has fallen far
+        (np.linspace(6.9, 6.4, 50).tolist() + [6.4] * 350, 3e-3, ["info", "error"]),
+        ([6.9] * 10 + np.linspace(9, 7, 140).tolist(), 3e-3, ["error"]),  # it only comes back from a jump
     ],
 )
-def test_a_collapse_on_the_plateau_of_the_targets_frequencies_gets_time_to_pass(loss, gradient, steps, severities):
+def test_a_collapse_on_the_plateau_of_the_targets_frequencies_gets_time_to_pass(losses, gradient, severities):
     sizes = {"embed.weight": gradient, "rnn.weight": 1.0, "head.weight": 1.0}
     tensors = {"grad": partials.summarise({name: [partials.constant(x, 4)] for name, x in sizes.items()}, False)}
     alike = {"sample_similarity/embed": 0.2, "sample_similarity/rnn": 0.9997, "sample_similarity/head": 0.9997}
-    samples = [Report(step, alike, tensors) for step in (1, 32, 50, 100, steps)]
-    reports = sorted(logged([6.9] * 10 + [loss] * (steps - 10)) + samples, key=lambda report: report.step)
+    samples = [Report(step, alike, tensors) for step in (1, 32, 50, 100, len(losses))]
+    reports = sorted(logged(losses) + samples, key=lambda report: report.step)
     assert [severity for rule, severity in judged(reports) if rule == "representation_collapse"] == severities
 
 

@@ -14,7 +14,7 @@ from trackdiag.core.rounding import percent
 from trackdiag.rules.dynamics.advice import advise, lower_the_rate, structure, the_rate
 from trackdiag.rules.dynamics.base import STALLED, UNSTABLE, Symptom, threshold
 from trackdiag.rules.dynamics.gradients import depth_ratios
-from trackdiag.rules.dynamics.progress import has_moving_targets, is_at_chance
+from trackdiag.rules.dynamics.progress import has_moving_targets, is_at_chance, trend
 from trackdiag.rules.dynamics.reading import (
     LEARNT,
     first_to_last,
@@ -179,8 +179,8 @@ class RepresentationCollapse(Symptom):
     rationale = (
         "Healthy runs pass through 0.97. The lower threshold is needed because dropout keeps equal vectors apart. A "
         "language model can pass 0.999 while it learns the words' frequencies, and then recover. So for the first "
-        f"{_LONGEST_PLATEAU:,} steps it is only an `info` if the loss has fallen by 20% and the first layers still get "
-        "over 1e-4 of the last layers' gradient."
+        f"{_LONGEST_PLATEAU:,} steps it is only an `info` if the loss has fallen by 20% or is still falling, and the "
+        "first layers still get over 1e-4 of the last layers' gradient."
     )
     caveat = "The vectors share a large constant part but still differ."
 
@@ -261,10 +261,11 @@ def _stages(modules: tuple[str, ...], parameters: tuple[str, ...]) -> list[str]:
 
 
 def _may_be_a_plateau(history: RecentHistory) -> bool:
-    """Whether a constant output has lowered the loss early on, and a gradient still leads away from it."""
-    profile = list(gradient_profile(history.reports[-1]).values())
+    """Whether a constant output is lowering the loss early on, or has, and a gradient still leads away from it."""
+    profile, course = list(gradient_profile(history.reports[-1]).values()), trend(history)
+    is_falling = course is not None and course.is_falling and course.recent < course.first
     is_early = history.step < _LONGEST_PLATEAU
-    return is_early and is_learning(history, 0.2) and bool(profile) and first_to_last(profile) > 1e-4
+    return is_early and (is_falling or is_learning(history, 0.2)) and bool(profile) and first_to_last(profile) > 1e-4
 
 
 def _similarities(report: Report) -> dict[str, float]:
