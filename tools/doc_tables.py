@@ -26,7 +26,7 @@ from trackdiag.rules.families import Family, built_in_mistakes
 from trackdiag.rules.mistake import Mistake
 from trackdiag.rules.rule import ALL_BUILT_IN
 from trackdiag.rules.selection import chosen_mistakes
-from trackdiag.views import panels
+from trackdiag.views import panels, sweeps
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -196,11 +196,11 @@ def charts() -> Paragraphs:
         *panels.PANELS,
         *map(panels.curve_panel, (*panels.MODEL_CURVES, "<key>")),
         *panels.attribution_panels("<name>"),
-        panels.TUNING_PANEL,
-        panels.GROWTH_PANEL,
-        panels.COORDINATES_PANEL,
-        panels.sweep_curve_panel("<key>"),
-        *panels.SWEEP_PANELS,
+        sweeps.TUNING_PANEL,
+        sweeps.GROWTH_PANEL,
+        sweeps.COORDINATES_PANEL,
+        sweeps.sweep_curve_panel("<key>"),
+        *sweeps.SWEEP_PANELS,
     )
     yield _table(("Chart", "Section", "What it shows"), ((f"`{it.key}`", it.section, it.doc) for it in every))
 

@@ -13,7 +13,7 @@ from trackdiag.analysis.depth import Depth
 from trackdiag.cli import main
 from trackdiag.store import run_file
 from trackdiag.store.runs import find_runs
-from trackdiag.views import panels
+from trackdiag.views import sweeps
 
 pytestmark = pytest.mark.filterwarnings("ignore::trackdiag.TrackdiagWarning")
 
@@ -66,6 +66,6 @@ def test_one_position_is_one_layer_although_norms_renumber_a_sequence(placements
             for run, placement in enumerate(placements)
         }
         assert len(roles) == 1 and len(set(roles.pop())) == count
-    charts = {chart.key: chart for chart in panels.sweep_charts(Comparison(find_runs(["sweep"])))}
+    charts = {chart.key: chart for chart in sweeps.sweep_charts(Comparison(find_runs(["sweep"])))}
     rows = charts["sweep_grad_rms_first"].rows
     assert len(rows) == 3 * len(placements) and len({(row["x"], row["label"]) for row in rows}) == 3

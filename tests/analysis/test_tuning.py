@@ -17,7 +17,7 @@ from trackdiag import InputError
 from trackdiag.analysis import leads
 from trackdiag.analysis.comparison import Comparison
 from trackdiag.store.runs import Run
-from trackdiag.views import panels
+from trackdiag.views import sweeps
 from trackdiag.views.sources import SweepSource
 
 NAN, START = math.nan, 4.6
@@ -173,7 +173,7 @@ def test_an_interval_that_says_nothing_is_not_printed():
 def test_the_first_chart_marks_the_best_and_is_not_flattened_by_lost_runs(sign):
     table = {"a": sign * np.array([2.4, 2.2, NAN]), "b": sign * np.array([2.3, 2.35, 4.0])}
     sweep = SweepSource(Comparison(runs_of(table, "val/loss" if sign > 0 else "episode/return", start=sign * START)))
-    rows = panels.sweep_panels(sweep)[0].plot(sweep).rows
+    rows = sweeps.sweep_panels(sweep)[0].plot(sweep).rows
     marks = {(row["series"], row["x"]): row["state"] for row in rows if row["state"] not in ("finite", "limit")}
     assert marks == {
         ("norm=a", 0.01): "best",

@@ -20,7 +20,7 @@ from trackdiag.analysis import leads, tuning
 from trackdiag.analysis.outcomes import Outcome
 from trackdiag.core.drawing.specs import COLOURS
 from trackdiag.store import run_file
-from trackdiag.views import panels
+from trackdiag.views import sweeps
 
 START, NAN = 4.6, math.nan
 KINDS = ("tied", "apart", "unlike", "crashed", "unfinished", "diverged", "plain", "mixed")
@@ -277,7 +277,7 @@ def test_a_chart_for_wandb_fits_the_healthy_runs_and_marks_nan_once():
     write_run("runs/healthy", {"loss": np.linspace(2, 1, 20)})
     write_run("runs/diverged", {"loss": [2, 2.2, 1e3, 1e9, *[NAN] * 16]})
     write_run("runs/recovered", {"loss": [2, 1e6, *[1.5] * 18]})
-    (chart,) = panels.sweep_charts(trackdiag.compare("runs"))
+    (chart,) = sweeps.sweep_charts(trackdiag.compare("runs"))
     assert max(row["value"] for row in chart.rows if row["state"] == "finite") == 2.2
     assert [row["x"] for row in chart.rows if row["value"] is None] == [5]
     assert chart.strings["title"] == "loss (2 runs off the scale)"
@@ -294,6 +294,6 @@ def test_a_setting_has_one_colour_in_each_picture_though_one_before_it_has_no_li
     for number, (norm, lr, width) in enumerate(itertools.product("abc", (0.1, 1), (8, 16) if across else (8,))):
         values = [NAN, NAN] if norm == "a" else [START, 2 + number / 10]
         write_run(f"runs/{number}", {"loss": values}, {"norm": norm, "lr": lr, "width": width}, lr=lr)
-    charts = {chart.key: chart for chart in panels.sweep_charts(trackdiag.compare("runs", across=across))}
+    charts = {chart.key: chart for chart in sweeps.sweep_charts(trackdiag.compare("runs", across=across))}
     for key in ("sweep_tuning", "sweep_growth" if across else "sweep_loss"):
         assert colours_in(charts[key]) == set(zip(("norm=a", "norm=b", "norm=c"), COLOURS, strict=False)), key

@@ -19,10 +19,10 @@ class Comparison(comparison.Comparison):
 
     def plot(self) -> Any:
         """Returns the first chart, for Altair: the score against the rate, or if nothing was tuned, the effects."""
-        from trackdiag.views import panels  # Altair is slow to import
+        from trackdiag.views import panels, sweeps  # Altair is slow to import
         from trackdiag.views.sources import SweepSource
 
-        if not (charts := panels.draw(panels.leading_panels(self), SweepSource(self))):
+        if not (charts := panels.draw(sweeps.leading_panels(self), SweepSource(self))):
             raise InputError(f"there is no chart of these runs. {self.verdict()}")
         return charts[0].altair()
 

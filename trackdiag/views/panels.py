@@ -1,7 +1,7 @@
 """The catalog of panels. The page, W&B's custom charts, the PNGs, the workspace and the docs all draw from it.
 
-To add a chart of one run, add a `Panel` to `PANELS`; for a sweep, add one to `SWEEP_PANELS`. A metric needs no entry,
-because it gets a panel from its declaration.
+To add a chart of one run, add a `Panel` to `PANELS`. A metric needs no entry, because it gets a panel from its
+declaration. The panels that compare runs are in `sweeps.py`.
 """
 
 from __future__ import annotations
@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from trackdiag.analysis.comparison import Comparison
 from trackdiag.core.drawing.charts import Chart
-from trackdiag.core.drawing.specs import BY_SIZE
 from trackdiag.core.metrics import Metric
 from trackdiag.core.records import TRANSITIONS, loss_key
 from trackdiag.rules.checkpoints import CHANGE, INSPECTED, SIZE
@@ -22,12 +20,9 @@ from trackdiag.views.plots import (
     Plot,
     attributions,
     distributions,
-    effects,
     heatmaps,
     lines,
     metric_curves,
-    sweep_profiles,
-    tuning,
 )
 from trackdiag.views.plots.fitting import with_every_setting
 from trackdiag.views.plots.scales import colour_scale
@@ -38,11 +33,9 @@ SECTIONS = (
     *("Overview", "Gradients", "Parameters", "Activations", "Measurements", "Norms and blocks", "Plasticity"),
     *("Optimizer", "Logits", "Experts", "Attribution", "Policy"),
 )
-SWEEP_SECTION = "Sweep comparison"
 MOST_CURVES = 24  # of the policy's keys, and as many of the others
-MOST_SWEEP_CURVES, MOST_CHECKS = 4, 8
 _BY_LAYER = "-by-layer"  # ends the key of a metric's chart if another chart has the metric's name
-_STEP, _DEPTH, _BLOCKS = "optimizer step", "layer, in forward order", "block, in forward order"
+STEP_AXIS, DEPTH_AXIS, BLOCKS_AXIS = "optimizer step", "layer, in forward order", "block, in forward order"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +74,7 @@ class Panel:
 
 
 # The titles and units of the layer table's columns that are drawn.
-_COLUMNS = {
+COLUMNS = {
     "grad_rms": ("Gradient RMS", "RMS"),
     "update_ratio": ("Update ratio", "|update| / |weights|"),
     "act_std": ("Activation standard deviation", "std"),
@@ -89,21 +82,21 @@ _COLUMNS = {
 
 
 def _layer_panel(column: str, section: str, doc: str) -> Panel:
-    title, unit = _COLUMNS[column]
-    texts = {"title": f"{title} (log scale)", "y": _DEPTH, "value": unit}
+    title, unit = COLUMNS[column]
+    texts = {"title": f"{title} (log scale)", "y": DEPTH_AXIS, "value": unit}
     plot = partial(heatmaps.layer_heatmap, column)
     return Panel(key=column, section=section, doc=doc, kind="heatmap", texts=texts, plot=plot)
 
 
 def block_panel(column: str) -> Panel:
     """The map of the model with which the page opens."""
-    title, unit = _COLUMNS[column]
+    title, unit = COLUMNS[column]
     return Panel(
         key=f"block_{column}",
         section="Overview",
         doc="A row for each block of the model. Click a cell to see that block's tensors at that step.",
         kind="heatmap",
-        texts={"title": f"{title} by block (log scale)", "y": _BLOCKS, "value": unit},
+        texts={"title": f"{title} by block (log scale)", "y": BLOCKS_AXIS, "value": unit},
         plot=partial(heatmaps.block_heatmap, column),
         in_wandb=False,
     )
@@ -150,7 +143,7 @@ PANELS = [
         section="Gradients",
         doc="Each layer's gradient RMS at one sample, where a steady slope means that it vanishes or explodes.",
         kind="profile",
-        texts={"title": "Gradient RMS by depth", "x": _DEPTH, "y": "RMS (log scale)"},
+        texts={"title": "Gradient RMS by depth", "x": DEPTH_AXIS, "y": "RMS (log scale)"},
         plot=partial(lines.profile, "grad_rms"),
         at_a_step=True,
     ),
@@ -170,7 +163,7 @@ def main_keys(record: History) -> tuple[str, ...]:
     return (CHANGE, SIZE, "act_std") if record.meta.get(INSPECTED) else MAIN
 
 
-def curve_panel(key: str, x: str = _STEP) -> Panel:
+def curve_panel(key: str, x: str = STEP_AXIS) -> Panel:
     """The curve of a logged key, or of one of `MODEL_CURVES`. W&B draws scalars itself, so it is not sent there."""
     doc, log = MODEL_CURVES.get(key, ("A value that you logged, with any checkpoints and skipped steps marked.", False))
     return Panel(
@@ -186,19 +179,22 @@ def curve_panel(key: str, x: str = _STEP) -> Panel:
 
 def metric_panel(metric: Metric) -> Panel:
     """The chart of a metric. Its values may change the kind, which here follows from the declaration alone."""
-    texts, is_curves = {"title": metric.title or metric.name, "value": metric.unit or "value"}, _is_curves(metric)
+    texts, is_curves = (
+        {"title": metric.title or metric.name, "value": metric.unit or "value"},
+        is_drawn_as_curves(metric),
+    )
     return Panel(
         key=metric.name,
         section=metric.section,
         doc=metric.doc,
         kind="curves" if is_curves else colour_scale(metric).kind,
-        texts=texts | ({"x": "", "y": ""} if is_curves else {"y": _DEPTH}),
+        texts=texts | ({"x": "", "y": ""} if is_curves else {"y": DEPTH_AXIS}),
         plot=partial(metric_curves.of_a_run if is_curves else heatmaps.metric_heatmap, metric),
         in_wandb=not is_curves,  # W&B draws scalars as curves itself
     )
 
 
-def _is_curves(metric: Metric) -> bool:
+def is_drawn_as_curves(metric: Metric) -> bool:
     return metric.is_global or metric.chart == "lines"
 
 
@@ -237,88 +233,6 @@ def attribution_panels(name: str) -> list[Panel]:
     ]
 
 
-def sweep_curve_panel(key: str) -> Panel:
-    """One logged key in every run of a sweep."""
-    return Panel(
-        key=f"sweep_{key}",
-        section=SWEEP_SECTION,
-        doc="A logged value through training, with a colour for each setting and a line for each run.",
-        kind="curves",
-        texts={"title": key, "x": _STEP, "y": key},
-        plot=partial(lines.sweep_curves, key),
-    )
-
-
-def sweep_metric_panel(metric: Metric) -> Panel:
-    """One metric in every run of a sweep. Its values choose the kind, and the rest of the title."""
-    title, unit = metric.title or metric.name, metric.unit or metric.name
-    if _is_curves(metric):
-        texts, plot = {"title": title, "x": _STEP, "y": unit}, partial(metric_curves.of_a_sweep, metric)
-        return Panel(
-            key=f"sweep_{metric.name}", section=SWEEP_SECTION, doc=metric.doc, kind="curves", texts=texts, plot=plot
-        )
-    return Panel(
-        key=f"sweep_{metric.name}_last",
-        section=SWEEP_SECTION,
-        doc=metric.doc,
-        kind="linear_named_profile",
-        texts={"title": title, "x": _BLOCKS, "y": unit, "value": unit},
-        plot=partial(sweep_profiles.of_a_metric, metric),
-        at_a_step=True,
-    )
-
-
-def _sweep_profile_panel(column: str, when: str, doc: str, by: Literal["block", "role"] = "block") -> Panel:
-    title, unit = _COLUMNS[column]
-    return Panel(
-        key=f"sweep_{column}_{when}" + "_by_role" * (by == "role"),
-        section=SWEEP_SECTION,
-        doc=doc,
-        kind="named_profile",
-        texts={
-            "title": f"{title} by {'depth' if by == 'block' else by}",
-            "x": _BLOCKS if by == "block" else "role, over all blocks",
-            "y": f"{unit} (log scale)",
-        },
-        plot=partial(sweep_profiles.of_a_column, column, 0 if when == "first" else -1, by),
-        at_a_step=when == "last",
-    )
-
-
-_tuned_panel = partial(Panel, section=SWEEP_SECTION, kind="tuning", texts={})  # `leading_panels` adds the texts
-TUNING_PANEL = _tuned_panel(
-    key="sweep_tuning",
-    doc="Each setting's mean score at each value of the tuned key, with a ring at its best. Points that diverged, or "
-    "that are far worse than the rest, are marked beyond the lines.",
-    plot=tuning.against_the_rate,
-)
-GROWTH_PANEL = _tuned_panel(
-    key="sweep_growth", doc="Each setting's score at each size, at that size's best rate.", plot=tuning.against_the_size
-)
-COORDINATES_PANEL = _tuned_panel(
-    key="sweep_coordinates_<n>",
-    doc="For one setting, the RMS of each role's output after a few steps. A flat line does not depend on the size.",
-    kind="scaling",
-    plot=partial(tuning.coordinates, 0),
-)
-EFFECTS_PANEL = Panel(
-    key="sweep_effects",
-    section=SWEEP_SECTION,
-    doc="How much better one level of a factor did than another. An effect is clear if its interval excludes zero.",
-    kind="intervals",
-    texts={"title": "Effects by factor", "x": "difference", "y": ""},
-    plot=effects.effects,
-)
-SWEEP_PANELS = [
-    _sweep_profile_panel("grad_rms", "first", "The typical gradient RMS of each block's layers, at the start."),
-    _sweep_profile_panel("grad_rms", "first", "The gradient RMS of each role in the blocks, at the start.", "role"),
-    _sweep_profile_panel("grad_rms", "last", "The typical gradient RMS of each block's layers."),
-    _sweep_profile_panel("act_std", "last", "The standard deviation of each block's output."),
-    _sweep_profile_panel("update_ratio", "last", "The typical update ratio of each block's layers."),
-    _sweep_profile_panel("update_ratio", "last", "The update ratio of each role in the blocks.", "role"),
-]
-
-
 def run_panels(metrics: Iterable[Metric], attributed: Iterable[str], curves: Iterable[Panel] = ()) -> list[Panel]:
     """The panels of a run with these metrics, attributions and curves. W&B's limit drops the last ones first."""
     before, after = [*PANELS, *curves], [panel for name in attributed for panel in attribution_panels(name)]
@@ -337,7 +251,7 @@ def panels_of(run: RunSource) -> list[Panel]:
     policy = [key for key in keys if key.startswith("policy/")]
     general = [key for key in keys if not key.startswith("policy/")][:MOST_CURVES]
     general += [key for key in MODEL_CURVES if run.has_scalar(key)]
-    x = TRANSITIONS if TRANSITIONS in logged else _STEP
+    x = TRANSITIONS if TRANSITIONS in logged else STEP_AXIS
     # A rule may name any scalar as its chart, including one that would otherwise get no curve.
     named = [name for finding in run.record.findings for name in run.rule_charts.get(finding.rule, ())]
     evidence = (name for name in dict.fromkeys(named) if run.has_scalar(name) and name not in run.record.metrics)
@@ -374,37 +288,3 @@ def draw(panels: Iterable[Panel], source: RunSource | SweepSource) -> list[Chart
     if isinstance(source, SweepSource):
         plots = [(panel, with_every_setting(plot, source)) for panel, plot in plots]
     return [panel.chart(plot) for panel, plot in plots if plot.rows]
-
-
-def leading_panels(comparison: Comparison) -> list[Panel]:
-    """The panels with which a comparison opens: the score against the rate, its growth, and the effects."""
-    metric, key, growth, found = str(comparison.metric), str(comparison.tuned_key), comparison.growth, []
-    if comparison.tuned:
-        texts = {"title": f"{metric} against {key}", "x": key, "y": metric}
-        found.append(replace(TUNING_PANEL, texts=texts, kind=TUNING_PANEL.kind + BY_SIZE * (growth is not None)))
-    if growth is not None:
-        texts = {"title": f"{metric} against {growth.key}", "x": f"{growth.key} (log scale)", "y": metric}
-        found.append(replace(GROWTH_PANEL, texts=texts))
-        texts = texts | {"title": "Coordinate check", "y": "output RMS (log scale)"}
-        for i in range(min(len(growth.checks), MOST_CHECKS)):
-            name = COORDINATES_PANEL.key.replace("<n>", str(i + 1))
-            found.append(replace(COORDINATES_PANEL, key=name, texts=texts, plot=partial(tuning.coordinates, i)))
-    return [*found, EFFECTS_PANEL]
-
-
-def curve_keys(comparison: Comparison) -> list[str]:
-    keys = dict.fromkeys(filter(None, (comparison.metric, *(loss_key(run.logged) for run in comparison.runs))))
-    return list(keys)[:MOST_SWEEP_CURVES]
-
-
-def sweep_panels(sweep: SweepSource) -> list[Panel]:
-    """The panels that compare runs: the leading ones, the score and the losses, the profiles, and every metric."""
-    comparison = sweep.comparison
-    curves = map(sweep_curve_panel, curve_keys(comparison))
-    drawn = (metric for metric in sweep.metrics if metric.chart != "none")
-    return [*leading_panels(comparison), *curves, *SWEEP_PANELS, *map(sweep_metric_panel, drawn)]
-
-
-def sweep_charts(comparison: Comparison) -> list[Chart]:
-    sweep = SweepSource(comparison)
-    return draw(sweep_panels(sweep), sweep)

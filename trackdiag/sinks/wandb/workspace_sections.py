@@ -15,7 +15,7 @@ from trackdiag.sinks.axes import CLOCK
 from trackdiag.sinks.keys import STEP, Keys
 from trackdiag.sinks.wandb.media import chart_key
 from trackdiag.sinks.wandb.rows import CHART_TABLES
-from trackdiag.views import by_run, panels
+from trackdiag.views import by_run, panels, sweeps
 
 _EFFECTS = "Effects by factor"
 _OPEN = ("Overview", "Gradients", "Parameters", "Activations")  # the others are empty for some models
@@ -33,7 +33,7 @@ def _catalog() -> list[panels.Panel]:
 
 def kinds() -> list[str]:
     """The presets that the view uses."""
-    used = (*_catalog(), panels.TUNING_PANEL, panels.COORDINATES_PANEL, panels.EFFECTS_PANEL, *panels.SWEEP_PANELS)
+    used = (*_catalog(), sweeps.TUNING_PANEL, sweeps.COORDINATES_PANEL, sweeps.EFFECTS_PANEL, *sweeps.SWEEP_PANELS)
     return list(dict.fromkeys(by_run.kind_of(panel.key, panel.kind) for panel in used))
 
 
@@ -64,9 +64,9 @@ def _of_a_sweep(presets: dict[str, str], metric: str, sweep: Comparison | None, 
     factors = _SWEPT if sweep is None else [*sweep.design.factors, *filter(None, [sweep.tuned_key])]
     axes: list[Any] = [*map(reports.Config, factors), reports.SummaryMetric(metric)]
     said = [] if sweep is None else [reports.MarkdownPanel(markdown="\n\n".join(map(_as_text, sweep.summary())))]
-    leading = [panels.EFFECTS_PANEL] if sweep is None else panels.leading_panels(sweep)
+    leading = [sweeps.EFFECTS_PANEL] if sweep is None else sweeps.leading_panels(sweep)
     tables = (*["tuned"] * bool(sweep and sweep.tuned), "effects", "settings")
-    logged = [*_charts([*leading, *panels.SWEEP_PANELS], presets), *map(_table, tables)]
+    logged = [*_charts([*leading, *sweeps.SWEEP_PANELS], presets), *map(_table, tables)]
     return [
         *said,
         *(logged if has_a_summary_run else ()),

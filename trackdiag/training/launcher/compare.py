@@ -111,7 +111,7 @@ def _by_size(runs: list[Run], keys: Sequence[str]) -> dict[str | None, list[Run]
 
 def _log_summary(comparison: Any, folder: Path, identity: dict[str, Any], mode: str, suffix: str) -> None:
     from trackdiag.sinks.wandb import media
-    from trackdiag.views.panels import sweep_charts
+    from trackdiag.views.sweeps import sweep_charts
 
     identity = {
         **identity,

@@ -14,7 +14,7 @@ from trackdiag.analysis.differences import RUN, label_of, number
 from trackdiag.analysis.effects import MOST_LEVELS
 from trackdiag.core.names import label
 from trackdiag.store.runs import Run
-from trackdiag.views import panels
+from trackdiag.views import panels, sweeps
 from trackdiag.views.page.charts import chart_of, entry_of
 from trackdiag.views.sources import MOST_SETTINGS, WHOLE_RUN, SweepSource, Window
 
@@ -33,7 +33,7 @@ class ComparisonParts:
 
     @functools.cached_property
     def panels(self) -> dict[str, panels.Panel]:
-        return {label(panel.key): panel for panel in panels.sweep_panels(self._source)}
+        return {label(panel.key): panel for panel in sweeps.sweep_panels(self._source)}
 
     @property
     def steps(self) -> list[int]:
@@ -56,7 +56,7 @@ class ComparisonParts:
         }
         hidden = {"folder"} | {key for key in ("seed", "error") if all(row[key] in (None, "") for row in rows.values())}
         entries, steps = list(map(entry_of, self.panels.values())), self.steps
-        on_top = len(panels.leading_panels(comparison)) + bool(panels.curve_keys(comparison))  # and the first curve
+        on_top = len(sweeps.leading_panels(comparison)) + bool(sweeps.curve_keys(comparison))  # and the first curve
         ranked, unranked = (
             [{"_setting": self._described(setting), **row} for setting, row in table.items()]
             for table in comparison.tables()
