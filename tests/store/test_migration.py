@@ -52,6 +52,11 @@ READERS = {
 }
 
 
+def expected(then, part):
+    """A median is interpolated with a power, whose last bit depends on the processor's vector instructions."""
+    return pytest.approx(then[part], rel=1e-14, abs=0) if part == "median" else then[part]
+
+
 def schema(file):
     with contextlib.closing(sqlite3.connect(file)) as connection:
         names = connection.execute("SELECT type, name FROM sqlite_master WHERE type != 'index'").fetchall()
@@ -67,7 +72,7 @@ def resume(state, steps=4):
 
 @pytest.mark.parametrize("part", READERS)
 def test_an_old_record_reads_as_it_did(then, access, part):
-    assert READERS[part](load("run")) == then[part]
+    assert READERS[part](load("run")) == expected(then, part)
 
 
 def test_reading_an_old_record_changes_no_byte(then):
@@ -82,7 +87,7 @@ def test_a_resume_keeps_all_that_an_old_record_held(then, part, locked):
     with an_open_select() if locked else contextlib.nullcontext():
         resume(then["state"])
         meanwhile = READERS[part](load("run"))
-    assert meanwhile[: len(then[part])] == then[part]
+    assert meanwhile[: len(then[part])] == expected(then, part)
     assert READERS[part](load("run")) == meanwhile
 
 
