@@ -105,8 +105,7 @@ class Activations:
             return None
         module, thread = call.module, self._thread
         running = thread.running
-        is_users = torch_private.runs_users_code(module)
-        after = functools.partial(self._timed, self._after, len(running), is_users)
+        after = functools.partial(self._timed, self._after, len(running))
         try:
             by_user, inside, outer = running[-1] if running else _PROGRAM
             if by_user and thread.forward is not None:
@@ -116,15 +115,18 @@ class Activations:
             # To time the usual case would double its cost.
             elif outer is None or not outer.padding.lets_pass(outer, module, call.args, call.kwargs):
                 outer = self._timed(self._scope_of, call, False, outer)
-            running.append((is_users, inside, outer))
+            running.append((torch_private.runs_users_code(module), inside, outer))
             if inside and torch.is_grad_enabled():
                 return modules.with_forwards_view(call, after)
         except Exception as error:
-            self._notices.fault("keeping the model's input", error)
+            self._notices.fault("following a module's call", error)
         return after
 
     def _enter(self, call: modules.ModuleCall, inside: bool, outer: Scope | None) -> tuple[bool, Scope | None]:
-        """A call that may begin a pass, or show that the model's structure has changed."""
+        """A call that may begin a pass, or show that the model's structure has changed.
+
+        Returns whether it is inside the model, and its scope.
+        """
         module, thread, layers, recomputed = call.module, self._thread, self._layers, torch_private.in_backward()
         training, is_model = torch.is_grad_enabled() and not recomputed, self._is_model(module)
         if is_model and training:
@@ -137,7 +139,10 @@ class Activations:
         if not inside and thread.period != (period := (self._backwards, recomputed)):
             thread.forward, thread.period = None, period
         if is_model and training and self._model_calls is not None:
-            self._model_calls.before(call.args)
+            try:
+                self._model_calls.before(call.args)
+            except Exception as error:
+                self._notices.fault("keeping the model's input", error)
         if outer or module is layers.root or id(module) in layers.sites:
             return True, self._scope_of(call, is_model, outer)
         return inside or is_model, None
@@ -153,12 +158,10 @@ class Activations:
                 self._reader.failed[""] = self._notices.fault("finding the padding", error)
         return None
 
-    def _after(
-        self, depth: int, is_users: bool, call: modules.ModuleCall, inner: modules.ModuleCall | None = None
-    ) -> None:
+    def _after(self, depth: int, call: modules.ModuleCall, inner: modules.ModuleCall | None = None) -> None:
         thread = self._thread
         running, forward = thread.running, thread.forward
-        scope = running[depth][2] if depth < len(running) else None
+        is_users, _, scope = running[depth] if depth < len(running) else _PROGRAM
         del running[depth:]
         if not call.returned or self._closed:
             return
@@ -206,6 +209,7 @@ class Activations:
                 forward.bad_input = origins.holds_nonfinite(inputs)
             if forward.inputs:
                 forward.inputs.append(list(map(forward.reductions.total, origins.floats_in(inputs))))
+        forward.reductions.clear()
         self._thread.forward = None
         if self._model_calls is not None:
             self._model_calls.after(call.kwargs, call.output)

@@ -214,7 +214,7 @@ class PassHooks:
         unseen = [name for name in layers.modules.keys() - seen if not _never_called(layers, name)]
         if not unseen:
             return False
-        if not (torch_private.anything_compiled() or layers.planned(_has_opaque_modules)):
+        if not (torch_private.anything_compiled() or any(map(torch_private.is_opaque, layers.modules.values()))):
             return False
         reached = set().union(*(backward.reached for backward in passes))
         trained = {parent(name) for name, parameter in layers.parameters.items() if id(parameter) in reached}
@@ -246,11 +246,6 @@ class PassHooks:
         self._outputs.budget.renew()
         if not self.backward.passes:
             self._model_calls.close()
-
-
-def _has_opaque_modules(layers: Layers) -> bool:
-    """`Module.compile` changes no structure, but once that has run something is compiled."""
-    return any(map(torch_private.is_opaque, layers.modules.values()))
 
 
 def _never_called(layers: Layers, name: str) -> bool:
