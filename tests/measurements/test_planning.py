@@ -75,6 +75,15 @@ def test_a_built_in_measurement_is_shown_only_the_modules_that_it_applies_to(mon
     assert shown == ["1"]
 
 
+def test_a_fault_in_a_measurements_filter_drops_only_that_measurement(monkeypatch):
+    monkeypatch.setattr(catalog.BUILT_IN["dead_units"], "_finds_after", lambda *_: 1 / 0)
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    with pytest.warns(trackdiag.TrackdiagWarning, match="DeadUnits failed in between_modules for '0'"):
+        report = one_step(model, lambda m: m[1](m[0](torch.ones(2, 4)).relu()).sum(), strict=False)
+    assert list(report.withheld) == ["dead_units"]
+    assert report.tensors["act"].names == ("0", "1")
+
+
 def test_a_layer_that_is_swapped_for_another_kind_is_measured_as_that():
     model = nn.Sequential(nn.Linear(4, 4), nn.Identity())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -9,7 +9,7 @@ from trackdiag.sampling import ownership
 
 CHANGES = {
     "nothing": lambda model, optimizer: None,
-    "a layer is frozen": lambda model, optimizer: model[0].requires_grad_(False),
+    "a weight is frozen": lambda model, optimizer: model[0].weight.requires_grad_(False),
     "a layer is thawed": lambda model, optimizer: model[2].requires_grad_(True),
     "a group is added": lambda model, optimizer: optimizer.add_param_group({"params": model[1].parameters()}),
     "the type changes": lambda model, optimizer: model.double(),
@@ -35,7 +35,6 @@ def last_report(change, folder):
     return scalars, {signal: table.by_name("norm") for signal, table in report.tensors.items()}, report.withheld
 
 
-@pytest.mark.filterwarnings("ignore:integer parameters withheld")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_sample_is_as_if_it_were_worked_out_anew(change, monkeypatch):
     kept = last_report(CHANGES[change], "kept")

@@ -73,3 +73,26 @@ def test_a_linear_layers_gradient_leaves_out_other_uses_of_its_product(way, writ
 
     found = one_step(model, loss).tensors["act_grad"]
     assert [found[name].mean for name in ("0", "0.0")] == pytest.approx([float(weights.mean())] * 2, abs=1e-6)
+
+
+def test_a_hook_that_writes_through_data_and_removes_itself_is_seen():
+    def triple_once(_module, _args, output):
+        output.data.mul_(3)
+        handle.remove()
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 1))
+    handle = model[0].register_forward_hook(triple_once)
+    norms = one_step(model, lambda m: m(torch.ones(2, 4)).sum()).tensors["act"].by_name("norm")
+    assert norms["0"] == pytest.approx(3 * norms["0.0"])
+
+
+def test_a_hooks_own_attributes_are_not_asked_for():
+    class Hook(dict):
+        __getattr__ = dict.__getitem__
+
+        def __call__(self, *_):
+            pass
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    model[0].register_forward_hook(Hook())
+    assert one_step(model, lambda m: m(torch.ones(2, 4)).sum()).tensors["act"].names == ("0", "1")

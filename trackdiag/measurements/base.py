@@ -105,7 +105,7 @@ class Measurement:
     if_empty: str | None = None
     pure = False
     _sharding = Sharding()  # not public: only the built-in measurements declare another
-    # These and the private methods save calls of a built-in class's hooks. A subclass gets every call.
+    # These, `_applies_to`, `_is_idle` and `_finds_after` save calls of a built-in class's hooks, not of a subclass's.
     _least_dims = 0  # `before_step` and `on_step` find nothing in a parameter with fewer dimensions
     _if_in_signal: Values = None  # if given, what `before_step` returns for all trainable weights `is_in_signal`
     _after_nodes: Container[str] | None = None  # if given, `between_modules` finds nothing after other kinds of node
@@ -193,7 +193,7 @@ class Measurement:
         return True
 
     def _is_idle(self, place: Place) -> bool:
-        """True if `on_forward` would now do nothing with a call there, which then need not be described."""
+        """True if `on_forward` would now do nothing with a call there. It is asked where no other one applies."""
         return False
 
     def _finds_after(self, node: Any) -> bool:

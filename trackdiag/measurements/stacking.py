@@ -79,7 +79,7 @@ class Stacked:
 
     def __call__(self, tensors: Sequence[Tensor], *settings: Hashable) -> Later:
         size, first = sum(map(Tensor.numel, tensors)), tensors[0]
-        if size > _LARGE or (first.is_cuda and is_on_a_side_stream(first)):
+        if size > _LARGE or is_on_a_side_stream(first):
             alone = _Stack(self._function, self._flat, settings)
             alone.waiting.append(tensors)
             alone.run()

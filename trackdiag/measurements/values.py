@@ -88,7 +88,7 @@ class Result:
         return copy
 
     def take(self, returned: Any, pools: Mapping[str, str], totals: Mapping[str, str], is_own: bool = False) -> None:
-        """Keep copies of what a hook returned. It raises if that is not what the measurement declared.
+        """Replace its values and notes with copies of what a hook returned. It raises if that was not declared.
 
         `is_own` says that nothing else can write to the tensors, so that those on a device need no copy. A built-in
         measurement returns only tensors that it has just made, and a user's may return a buffer.

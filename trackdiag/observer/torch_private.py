@@ -302,7 +302,7 @@ def runs_users_code(module: torch.nn.Module) -> bool:
 
 
 def _from_a_library(hook: Any) -> bool:
-    return _is_a_library(getattr(getattr(hook, "func", hook), "__module__", None))
+    return _is_a_library(getattr(hook.func if isinstance(hook, functools.partial) else hook, "__module__", None))
 
 
 @functools.lru_cache(1024)

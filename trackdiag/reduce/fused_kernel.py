@@ -15,12 +15,11 @@ from trackdiag.reduce.octave_kernel import SLOTS, count_block, move_to_row
 from trackdiag.reduce.partials import BFLOAT16, BIN_BITS, COUNT, COUNTS, EDGE_BITS, FINITE, FLOAT32, MAGNITUDES, WIDTH
 from trackdiag.reduce.scan_kernel import scan, scan_only
 from trackdiag.reduce.tally_kernel import AT_ONCE, BLOCK, FETCHED, TURN, split, tally
-from trackdiag.reduce.vectors import BYTE, LINE, intrinsic
+from trackdiag.reduce.vectors import LINE, intrinsic
 
 SIGNATURE = "void(int64, int64, int64, int64, int64, int64, boolean, int64)"
 _INFINITY_BITS = 0x7F800000
 _MOST_MEAN = 8  # in standard deviations. Sums about zero would lose too many digits to a larger one
-_OWN_BYTES = 7 * BLOCK + 8 * (BINS + SLOTS)
 _helper = numba.njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
@@ -30,18 +29,6 @@ def _pointer(_context: Any, _address: Any) -> Any:
         return builder.inttoptr(arguments[0], numba.core.cgutils.voidptr_t)
 
     return numba.types.voidptr(numba.types.int64), generate
-
-
-@intrinsic
-def _on_the_stack(_context: Any) -> Any:
-    """The address of the kernel's own memory. To allocate so much would cost more than a small tensor does."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
-        memory = numba.core.cgutils.alloca_once(builder, BYTE, size=_OWN_BYTES)
-        memory.align = LINE  # or each vector would lie across two lines
-        return builder.ptrtoint(memory, numba.core.cgutils.intp_t)
-
-    return numba.types.int64(), generate
 
 
 @_helper
@@ -142,13 +129,11 @@ def reduce_runs(
     runs = numba.carray(_pointer(table), (number, 3), np.int64)
     rows = numba.carray(_pointer(rows_at), (number, WIDTH), np.float64)
     halves = numba.carray(_pointer(halves_at), 1 << 16, np.float32)
-    bins = _on_the_stack()
+    memory = np.empty(7 * BLOCK + LINE, np.uint8)
+    memory = memory[-np.int64(memory.ctypes.data) % LINE :]  # or each vector would lie across two lines
+    scratch, bins = memory[3 * BLOCK : 7 * BLOCK].view(np.float32), np.int64(memory.ctypes.data)
     exponents, one_bits = bins + BLOCK, bins + 2 * BLOCK
-    memory = numba.carray(_pointer(bins), BLOCK, np.uint8)
-    scratch = numba.carray(_pointer(bins + 3 * BLOCK), BLOCK, np.float32)
-    moved = numba.carray(_pointer(bins + 7 * BLOCK), BINS, np.float64)
-    slots = numba.carray(_pointer(bins + 7 * BLOCK + 8 * BINS), SLOTS, np.int64)
-    slots[:] = 0
+    moved, slots = np.empty(BINS), np.zeros(SLOTS, np.int64)
     for run in range(number):
         if table:
             address, size, kind = runs[run, 0], runs[run, 1], runs[run, 2]

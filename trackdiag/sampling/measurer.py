@@ -86,11 +86,15 @@ class Measurer:
                 [one for one in self.having(hook) if self._applies(one, hook, place)]
                 for hook in ("on_forward", "on_backward")
             )
-            is_idle: Callable[[], bool] = (not forward and not backward).__bool__
-            if len(forward) == 1 and not backward and forward[0].name not in self._users_own:
-                is_idle = functools.partial(forward[0].measurement._is_idle, place)
-            plan = site.plans[key] = Plan(forward, backward, is_idle)
+            plan = site.plans[key] = Plan(forward, backward, self._idle_test(forward, backward, place))
         return plan
+
+    def _idle_test(
+        self, forward: list[ChosenMeasurement], backward: list[ChosenMeasurement], place: Place
+    ) -> Callable[[], bool]:
+        if backward or len(forward) > 1 or any(one.name in self._users_own for one in forward):
+            return lambda: False
+        return functools.partial(forward[0].measurement._is_idle, place) if forward else lambda: True
 
     def _applies(self, one: ChosenMeasurement, hook: str, place: Place) -> bool:
         try:
@@ -99,7 +103,7 @@ class Measurer:
             self._drop(one, hook, place.name, error)
             return False
 
-    def after_node(self, node: Any) -> list[ChosenMeasurement]:
+    def after_node(self, node: Any, place: str) -> list[ChosenMeasurement]:
         """Those whose `between_modules` may find something in the output of an autograd node."""
         if (able := self._after_node.get(name := node.name())) is None:
             able = self._after_node[name] = [
@@ -107,7 +111,14 @@ class Measurer:
                 for one in self.having("between_modules")
                 if one.name in self._users_own or (own := one.measurement._after_nodes) is None or kind(node) in own
             ]
-        return able and [one for one in able if one.name in self._users_own or one.measurement._finds_after(node)]
+        return able and [one for one in able if one.name not in self.dropped and self._finds(one, node, place)]
+
+    def _finds(self, one: ChosenMeasurement, node: Any, place: str) -> bool:
+        try:
+            return one.name in self._users_own or one.measurement._finds_after(node)
+        except Exception as error:
+            self._drop(one, "between_modules", place, error)
+            return False
 
     def by_dims(self, able: Sequence[ChosenMeasurement]) -> list[list[ChosenMeasurement]]:
         """Those of `able` that may find something in a parameter with 0, 1, and 2 or more dimensions."""

@@ -51,14 +51,12 @@ class Ownership:
     def __init__(self, layers: Layers, held: set[int], held_at_all: set[int], leads: bool) -> None:
         self.held, self.held_at_all = held, held_at_all
         self._all, self._modules, selected = layers.parameters, layers.modules, layers.selected_parameters
-        readable = {name: p for name, p in self._all.items() if _has_values(p)}
-        self.parameters = {n: p for n, p in readable.items() if id(p) in held or (leads and id(p) not in held_at_all)}
+        valued = {name: p for name, p in self._all.items() if _has_values(p)}
+        self.parameters = {n: p for n, p in valued.items() if id(p) in held or (leads and id(p) not in held_at_all)}
         self.watched = {n: p for n, p in self.parameters.items() if n in selected}
         self.stepped = {n: p for n, p in self.watched.items() if id(p) in held}
         self.outside = {n: p for n, p in self.watched.items() if id(p) not in held_at_all}
-        self.trained = {
-            n: p for n, p in readable.items() if id(p) in held_at_all or (p.requires_grad and n in selected)
-        }
+        self.trained = {n: p for n, p in valued.items() if id(p) in held_at_all or (p.requires_grad and n in selected)}
         self.watched_and_trained = {n: p for n, p in self.trained.items() if n in self.watched}
         self.trainable = {n: p for n, p in self.parameters.items() if id(p) in held and p.requires_grad}
         self.integers = [n for n, p in selected.items() if not (p.is_floating_point() or p.is_complex())]

@@ -66,7 +66,7 @@ class StepReader:
         self._updates: Updates | None = None
         self._parameter_steps: ParameterSteps | None = None
         self._running: BackwardPass | None = None
-        self._has_gradients = False
+        self._has_gradients = self._is_flattened = False
 
     def is_for(self, step: int, ownership: Ownership) -> bool:
         """Whether a reader that was made ahead of its step still fits it."""
@@ -100,7 +100,7 @@ class StepReader:
         signals, sample, ownership = set(self._options.signals), self.sample, self._ownership
         is_flattened = any(map(torch_private.is_flattened, self._parameters.values()))
         if is_flattened or distributed_private.hides_dtensors(self._layers.root):
-            self._parameters = {}
+            self._is_flattened, self._parameters = True, {}
             for signal in signals - set(ACTIVATIONS) | self._measurer.subjects([*WEIGHT_HOOKS, "on_gradient"]):
                 sample.withhold(signal, _FLATTENED)
         if not shards.are_ordinary(self._parameters.values()):
@@ -124,7 +124,7 @@ class StepReader:
 
     def _readable(self, parameters: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
         """One of the ownership's tables, or nothing if the parameters are held in pieces."""
-        return parameters if self._parameters else {}
+        return {} if self._is_flattened else parameters
 
     def _measure_weights(self, leads: bool) -> None:
         ownership, able = self._ownership, self._measurer.having("before_step")

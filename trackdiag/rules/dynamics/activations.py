@@ -179,8 +179,8 @@ class RepresentationCollapse(Symptom):
     rationale = (
         "Healthy runs pass through 0.97. The lower threshold is needed because dropout keeps equal vectors apart. A "
         "language model can pass 0.999 while it learns the words' frequencies, and then recover. So for the first "
-        f"{_LONGEST_PLATEAU:,} steps it is only an `info` if the loss has fallen by 20% or is still falling, and the "
-        "first layers still get over 1e-4 of the last layers' gradient."
+        f"{_LONGEST_PLATEAU:,} steps it is only an `info` if the loss has fallen by 20%, or has fallen and is still "
+        "falling, and the first layers still get over 1e-4 of the last layers' gradient."
     )
     caveat = "The vectors share a large constant part but still differ."
 

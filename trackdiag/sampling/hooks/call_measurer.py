@@ -86,7 +86,7 @@ class CallMeasurer:
         base = torch_private.base_of(value) if channel_dim == 1 else None
         if base is not None and base.grad_fn is not None and base.numel() == value.numel():
             value, grad_fn = base, base.grad_fn  # flattened for a linear head, which would hide the channels
-        if (able := self._measurer.after_node(grad_fn)) and not shards.is_sharded(value):
+        if (able := self._measurer.after_node(grad_fn, earlier.name)) and not shards.is_sharded(value):
             self._of_input(earlier, value, channel_dim, scope, able)
 
     def _of_input(

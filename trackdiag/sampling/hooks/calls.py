@@ -17,7 +17,7 @@ from trackdiag.sampling.hooks.origins import CallSums, Total
 from trackdiag.sampling.hooks.reading import ReductionCache
 from trackdiag.sampling.layers import Site
 from trackdiag.sampling.padding.scopes import Measure, Padding
-from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, untagged
+from trackdiag.sampling.padding.selections import NO_PADDING, UNMATCHED, Selection, Whole
 from trackdiag.sampling.padding.sequences import Tag
 from trackdiag.sampling.sample import Split
 
@@ -62,7 +62,7 @@ class Call:
     def when_known(self, tag: Tag | None, tensor: Tensor, measure: Measure) -> None:
         """Call `measure` with `tensor` and its real positions, once the mask of `tag` is known."""
         if self.padding is None or tag is None:
-            measure(tensor, untagged(tensor))
+            measure(tensor, UNMATCHED if tensor.ndim else NO_PADDING)
         else:
             self.padding.when_known(tag, tensor, measure)
 

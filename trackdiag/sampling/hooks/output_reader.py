@@ -31,7 +31,7 @@ from trackdiag.sampling.layers import Layers, Site
 from trackdiag.sampling.measurer import Measurer
 from trackdiag.sampling.padding.padded_passes import NOT_CALLED, report_padding
 from trackdiag.sampling.padding.scopes import Scope
-from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, taken, untagged
+from trackdiag.sampling.padding.selections import UNMATCHED, Selection, Whole, taken
 from trackdiag.sampling.sample import ACTIVATIONS, OptimizerSample
 from trackdiag.sampling.settings import Settings
 
@@ -73,20 +73,20 @@ class OutputReader:
         # The module's other calls go too: a part of the step must not pass for the whole.
         self.failed[name] = self._notices.fault("measuring an activation", error)
 
-    def returned(self, forward: Forward, site: Site, made: ModuleCall, scope: Scope | None, counts: bool) -> None:
+    def returned(self, forward: Forward, site: Site, called: ModuleCall, scope: Scope | None, counts: bool) -> None:
         """Read a call's output and hook its gradient, inside `unobserved`. `counts` says that gradients were on."""
-        tensor = nested.first_floating(made.output)
+        tensor = nested.first_floating(called.output)
         if tensor is None or tensor.is_meta or torch_private.is_transformed(tensor) or torch_private.is_tracing():
             return
-        call = Call(site, made.module) if counts and site.is_selected else None
+        call = Call(site, called.module) if counts and site.is_selected else None
         recomputed = torch_private.in_backward()
         if recomputed and call is not None:
             self._backward.current()
         values = tensor if type(tensor) is Tensor else shards.local(tensor)
         if self.measurer is not None and counts:
-            self.measurer.follow(forward, call, site, made.args, scope)
+            self.measurer.follow(forward, call, site, called.args, scope)
         channel_dim = forward.channel_dim = site.channel_dim or forward.channel_dim
-        tag = scope.padding.leave(scope, made.module, values, channel_dim) if scope else None
+        tag = scope.padding.leave(scope, called.module, values, channel_dim) if scope else None
         if call is None:
             return
         call.tag, call.padding = tag, scope.padding if scope else forward.padding
@@ -98,16 +98,12 @@ class OutputReader:
             forward.reductions.clear()
         node: Any = tensor.requires_grad and tensor.grad_fn
         if not call.unreadable:
-            if made.args and self._reads_outputs:  # to say where a NaN came from
-                call.producer = origins.producer_of(made.args[0])
+            if called.args and self._reads_outputs:  # to say where a NaN came from
+                call.producer = origins.producer_of(called.args[0])
             if node:
                 origins.tag(node, call.name)
-            is_first = not (forward.calls or recomputed)
-            if tag is None:
-                self._measure(forward, call, made, channel_dim, node, is_first, values, untagged(values))
-            else:
-                measure = functools.partial(self._measure, forward, call, made, channel_dim, node, is_first)
-                call.when_known(tag, values, measure)
+            context = forward, call, called, channel_dim, node, not (forward.calls or recomputed)
+            call.when_known(tag, values, functools.partial(self._measure, *context))
         forward.calls.append(call)
         if node is not False:
             self._await_gradient(forward, call, tensor, node)
@@ -132,7 +128,7 @@ class OutputReader:
         self,
         forward: Forward,
         call: Call,
-        made: ModuleCall,
+        called: ModuleCall,
         channel_dim: int,
         node: Any,
         is_first: bool,
@@ -146,7 +142,7 @@ class OutputReader:
             else:
                 call.selection, real = selection, taken(selection, output)
             if self.measurer is not None:
-                self.measurer.of_output(call, made, output, real, channel_dim, node)
+                self.measurer.of_output(call, called, output, real, channel_dim, node)
             if not self._reads_outputs:
                 return
             known = forward.reductions.of(output)
@@ -156,10 +152,10 @@ class OutputReader:
             if self.traces_nonfinite:
                 to_host([rows])
             if origins.shows_nonfinite(rows, None if real is output else output):
-                call.made_nonfinite = origins.made_here(call.module, (made.args, made.kwargs), output)
-                forward.bad_input |= is_first and origins.holds_nonfinite((made.args, made.kwargs))
+                call.made_nonfinite = origins.made_here(call.module, (called.args, called.kwargs), output)
+                forward.bad_input |= is_first and origins.holds_nonfinite((called.args, called.kwargs))
             elif rows and type(rows[-1]) is DeviceRow and type(rows) is not Thinned:
-                given = list(map(forward.reductions.total, origins.floats_in((made.args, made.kwargs))))
+                given = list(map(forward.reductions.total, origins.floats_in((called.args, called.kwargs))))
                 total = forward.reductions.total(output, rows if real is output else None)
                 call.sums = origins.CallSums(given, total, real is not output)
                 forward.inputs += [given] * is_first

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 
@@ -74,8 +75,9 @@ class ReplayRecorder:
         return modules.with_forwards_view(called, self._returned)
 
     def _returned(self, called: modules.ModuleCall, inner: modules.ModuleCall | None = None) -> None:
-        made = called if inner is None else modules.ModuleCall(called.module, inner.args, inner.kwargs, called.output)
-        module, args, forward, scope = made.module, made.args, self._forwards[-1], self._scopes.pop()
+        if inner is not None:
+            called = dataclasses.replace(called, args=inner.args, kwargs=inner.kwargs)
+        module, args, forward, scope = called.module, called.args, self._forwards[-1], self._scopes.pop()
         site = self._layers.sites.get(id(module))
         if site is None or (tensor := nested.first_floating(called.output)) is None:
             return
@@ -90,12 +92,12 @@ class ReplayRecorder:
             if call is None:
                 return
             call.tag, call.padding = tag, forward.padding
-            self._measure(call, made, tensor, forward.channel_dim)
+            self._measure(call, called, tensor, forward.channel_dim)
             forward.calls.append(call)
             if tensor.requires_grad:
                 GradientHooks(self._arrived).add(tensor, call)
 
-    def _measure(self, call: Call, made: modules.ModuleCall, output: Tensor, channel_dim: int) -> None:
+    def _measure(self, call: Call, called: modules.ModuleCall, output: Tensor, channel_dim: int) -> None:
         grad_fn = output.requires_grad and output.grad_fn
         if grad_fn:
             origins.tag(grad_fn, call.name)
@@ -103,7 +105,7 @@ class ReplayRecorder:
         def measure(output: Tensor, selection: Selection | Whole) -> None:
             call.selection, real = selection, taken(selection, output)
             call.may_hold_padding |= selection is UNMATCHED
-            self._measurer.of_output(call, made, output, real, channel_dim, grad_fn)
+            self._measurer.of_output(call, called, output, real, channel_dim, grad_fn)
             self._add("act", call.name, real)
 
         call.when_known(call.tag, output, measure)

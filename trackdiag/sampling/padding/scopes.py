@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from trackdiag.observer import torch_private
 from trackdiag.sampling.padding import mask_meanings, masks
 from trackdiag.sampling.padding.masks import UNMARKED, Input, Inputs, Mask
-from trackdiag.sampling.padding.selections import Layouts, Selection, Whole
+from trackdiag.sampling.padding.selections import NO_PADDING, UNMATCHED, Layouts, Selection, Whole
 from trackdiag.sampling.padding.sequences import Tag, Tags, claim, only_mask
 
 _MOST_HELD_BYTES = 256 << 20
@@ -245,14 +245,14 @@ class Padding:
         if not self._active or (scope.is_quiet and not self._has_a_mask):
             return None
         if not masks.has_dense_values(output):
-            return Tag(None, None, selection=Whole.NO_PADDING if output.is_nested else Whole.UNMATCHED)
+            return Tag(None, None, selection=NO_PADDING if output.is_nested else UNMATCHED)
         earlier = self._tags.on(output)
         if earlier is not None and earlier.module is not None and earlier.describes(output):
             # A container has returned its child's output. A module that works in place has changed only the node.
             return self._tags.put(output, earlier)
         tag = self.described(scope, output, channel_dim, module)
         if scope.is_a_guess and output.ndim > 2 and output.shape[0] == output.shape[1] > 1:
-            tag.selection = Whole.UNMATCHED  # it may be of queries by keys, as a relative position bias is
+            tag.selection = UNMATCHED  # it may be of queries by keys, as a relative position bias is
         return self._tags.put(output, tag)
 
     def described(self, scope: Scope, tensor: Tensor, channel_dim: int, module: nn.Module | None = None) -> Tag:
@@ -297,14 +297,14 @@ class Padding:
     def _matched(self, tag: Tag) -> Selection | Whole:
         mask = tag.mask
         if mask is None or mask.real is None:
-            return Whole.UNMATCHED if tag.shape else Whole.NO_PADDING
+            return UNMATCHED if tag.shape else NO_PADDING
         layouts = self._masks[mask] = self._masks.get(mask) or Layouts(mask)
         # A module that keeps its input's shape keeps its layout, even where the shape alone is ambiguous.
         before = tag.like.selection if tag.like is not None and tag.like.mask is mask else None
         is_square = tag.shape[-2:] == (mask.real.shape[1],) * 2
-        if before is None or isinstance(tag.module, nn.Softmax) or (before is Whole.UNMATCHED and not is_square):
+        if before is None or isinstance(tag.module, nn.Softmax) or (before is UNMATCHED and not is_square):
             before = layouts.match(tag.shape, tag.module, tag.batch_first, tag.channel_dim)
-        return Whole.NO_PADDING if before is Whole.UNMATCHED and not mask.has_padding else before
+        return NO_PADDING if before is UNMATCHED and not mask.has_padding else before
 
 
 def _order_of(module: nn.Module, otherwise: bool | None) -> bool | None:

@@ -22,12 +22,7 @@ class Whole(enum.Enum):
     UNMATCHED = enum.auto()  # it may hold padding, but where cannot be told
 
 
-NO_PADDING, UNMATCHED = Whole  # an enum's own attributes are slow to read
-
-
-def untagged(tensor: Tensor) -> Whole:
-    """What counts of a tensor whose sequences are not known."""
-    return UNMATCHED if tensor.ndim else NO_PADDING
+NO_PADDING, UNMATCHED = Whole.NO_PADDING, Whole.UNMATCHED  # an enum's own attributes are slow to read
 
 
 @dataclass(eq=False)
@@ -82,19 +77,19 @@ class Layouts:
         """`batch_first` is None if the model mixes the two orders."""
         examples, length = self._real.shape
         if not shape:
-            return Whole.NO_PADDING
+            return NO_PADDING
         if len(shape) > 2 and (found := self._in_two_dims(shape, module, batch_first, channel_dim)) is not None:
             return found
         if shape[0] == examples * length and length not in shape[1:-1]:
             if batch_first is None and 1 not in (examples, length):
-                return Whole.UNMATCHED
+                return UNMATCHED
             return self._selection("flat" if batch_first else "flat by position", (0,))
         if len(shape) == 2 and shape[0] == length and isinstance(module, nn.Embedding):
-            return Whole.UNMATCHED if examples == length else self._selection("shared", (0,))
+            return UNMATCHED if examples == length else self._selection("shared", (0,))
         is_a_vector_each = shape[0] == examples and all(size == 1 for size in shape[1:-1])
         if is_a_vector_each and (len(shape) == 1 or shape[-1] != length or isinstance(module, nn.Linear)):
-            return Whole.NO_PADDING
-        return Whole.UNMATCHED
+            return NO_PADDING
+        return UNMATCHED
 
     def _in_two_dims(
         self, shape: tuple[int, ...], module: nn.Module | None, batch_first: bool | None, channel_dim: int
@@ -110,14 +105,14 @@ class Layouts:
             if last == 2 and channel_dim == 1 and shape[0] == examples:
                 readings = [(0, last)] if isinstance(module, CONVOLUTIONS) else [*readings, (0, last)]
             elif readings and (last > 2 or isinstance(module, nn.Softmax)):  # attention weights, of queries by keys
-                return Whole.UNMATCHED
+                return UNMATCHED
         if len(readings) != 1:
-            return Whole.UNMATCHED if readings else None
+            return UNMATCHED if readings else None
         return self._selection("each" if shape[readings[0][0]] == examples else "shared", readings[0])
 
     def _selection(self, kind: str, dims: tuple[int, ...]) -> Selection | Whole:
         if not self._mask.has_padding and dims != (1, 0):  # that one is put batch first with or without padding
-            return Whole.NO_PADDING
+            return NO_PADDING
         if (kind, dims) not in self._made:
             real = self._real.T if kind == "flat by position" else self._real
             # What all examples share, such as a position embedding, is real wherever one of them is.
