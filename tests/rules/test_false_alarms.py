@@ -11,7 +11,7 @@ from torch import nn
 import trackdiag
 from tests.checks.programs import WIDTH, Net, classify, fit, mlp, sequences, train
 from trackdiag import Report
-from trackdiag.core.observations import BASELINE, BATCH, STRUCTURE, Observation
+from trackdiag.core.observations import BASELINE, BATCH, MOVING_TARGETS, STRUCTURE, Observation
 from trackdiag.reduce import partials
 from trackdiag.rules.dynamics.advice import advise
 from trackdiag.rules.engine import Diagnosis, chosen_rules
@@ -122,6 +122,23 @@ def test_ranks_that_share_no_gradient_may_be_averaging_their_weights(shared, sev
     gaps = {f"replica_gap/{name}": 0.1 for name in "abcd" if name not in shared}
     reports = [Report(step, gaps, tensors, withheld={"grad": "not reduced"}) for step in (1, 2)]
     assert judged(reports) == [("replicas_differ", severity)]
+
+
+@pytest.mark.parametrize(
+    ("judge", "maker", "is_a_gan", "found"),
+    [
+        ([1] * 4, [1e-6] * 4, True, []),
+        ([1e-6] * 4, [1] * 4, True, []),
+        ([1] * 4, [1e-6] * 4, False, ["exploding_gradients"]),  # these are then the two halves of one network
+        ([1e6, 1e4, 1e2, 1], [1e6] * 4, True, ["exploding_gradients"]),
+        ([1e-6] * 4, [1e-6, 1e-4, 1e-2, 1], True, ["vanishing_gradients"]),
+    ],
+)
+def test_depth_is_judged_within_each_network_of_a_gan(judge, maker, is_a_gan, found):
+    sizes = {f"{part}.{i}.weight": x for part, own in (("judge", judge), ("maker", maker)) for i, x in enumerate(own)}
+    tensors = {"grad": partials.summarise({name: [partials.constant(x, 4)] for name, x in sizes.items()}, False)}
+    facts = [Observation(MOVING_TARGETS, "", level="fact")] * is_a_gan
+    assert [rule for rule, _ in judged([Report(step, {}, tensors) for step in (1, 2, 4, 50, 100)], *facts)] == found
 
 
 def with_similarity(first, later):

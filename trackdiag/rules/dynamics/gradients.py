@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,15 +25,32 @@ from trackdiag.rules.recent_history import RecentHistory
 _LEAST_LAYERS = 4
 
 
-def depth_ratios(reports: Sequence[Report]) -> list[float]:
+def _networks(history: RecentHistory) -> list[str]:
+    """The prefixes of the parts whose depth is judged. A GAN's or an agent's networks each have a loss of their own."""
+    profile = gradient_profile(history.reports[-1]) if history.reports and has_moving_targets(history) else {}
+    layers = Counter(name.partition(".")[0] for name in profile)
+    networks = [f"{part}." for part, count in layers.items() if count > 1 and not part.isdecimal()]
+    return networks if len(networks) > 1 else [""]
+
+
+def _profile(report: Report, network: str) -> dict[str, float]:
+    return {name: size for name, size in gradient_profile(report).items() if name.startswith(network)}
+
+
+def depth_ratios(reports: Sequence[Report], network: str = "") -> list[float]:
     """The first layers' gradient over the last layers', in each report. The list is empty for a shallow model."""
-    profiles = [list(gradient_profile(report).values()) for report in reports]
+    profiles = [list(_profile(report, network).values()) for report in reports]
     return [first_to_last(p) for p in profiles] if min(map(len, profiles), default=0) >= _LEAST_LAYERS else []
 
 
-def _deepest_beyond(report: Report, factor: float) -> str:
+def _ratios_around(report: Report, where: str) -> list[float]:
+    """Of the whole model, and of the top-level part that has this layer."""
+    return depth_ratios([report]) + depth_ratios([report], f"{where.partition('.')[0]}.")
+
+
+def _deepest_beyond(report: Report, network: str, factor: float) -> str:
     """The last layer from which, down to the input, the gradient is beyond `factor` times the last layers'."""
-    profile = gradient_profile(report)
+    profile = _profile(report, network)
     sizes = np.array(list(profile.values()))
     limit = factor * sizes[-max(1, len(sizes) // 6) :].max()
     beyond = np.maximum.accumulate(sizes) < limit if factor < 1 else sizes > limit
@@ -49,7 +67,7 @@ class VanishingGradients(Symptom):
     remedies = ("pre_norm",)
     fires_when = (
         "From step {after}, the gradient that reaches the first layers is under {ratio:g} of the last layers', and "
-        "the loss has fallen by less than 20%."
+        "the loss has fallen by less than 20%. The networks of a GAN or an agent are judged apart."
     )
     rationale = (
         "The ratio is near 1 in healthy deep networks. The rule waits because Adam often recovers from a poor start."
@@ -60,14 +78,17 @@ class VanishingGradients(Symptom):
     after: int = threshold(50, "The first step at which the rule can fire.")
 
     def shows_in(self, report: Report, where: str) -> bool:
-        return any(0 <= ratio < self.ratio for ratio in depth_ratios([report]))
+        return any(0 <= ratio < self.ratio for ratio in _ratios_around(report, where))
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         if history.step < self.after or is_learning(history, 0.2):
             return
-        ratios = depth_ratios(history.reports[-2:])
-        if ratios and all(0 <= ratio < self.ratio for ratio in ratios) and any(depth_ratios(history.reports)):
-            where = _deepest_beyond(history.reports[-1], self.ratio)
+        for network in _networks(history):
+            ratios = depth_ratios(history.reports[-2:], network)
+            is_small = ratios and all(0 <= ratio < self.ratio for ratio in ratios)
+            if not (is_small and any(depth_ratios(history.reports, network))):
+                continue
+            where = _deepest_beyond(history.reports[-1], network, self.ratio)
             yield self.finding(
                 where,
                 history.step,
@@ -94,8 +115,8 @@ class ExplodingGradients(Symptom):
     charts = ("grad_rms",)
     remedies = ("lower_rate", "far_lower_rate", "clipping", "pre_norm")
     fires_when = (
-        "The gradient that reaches the first layers is over {ratio:g} times the last layers'. Or the gradient norm is "
-        "over {growth:g} times its first value, and the loss has doubled."
+        "The gradient that reaches the first layers is over {ratio:g} times the last layers', in a GAN or an agent "
+        "within one network. Or the gradient norm is over {growth:g} times its first value, and the loss has doubled."
     )
     rationale = "Normalised networks with small embeddings reach a ratio of about 100."
     caveat = "The output layer is tiny by design."
@@ -106,22 +127,21 @@ class ExplodingGradients(Symptom):
     )
 
     def shows_in(self, report: Report, where: str) -> bool:
-        return any(ratio > self.ratio for ratio in depth_ratios([report]))
+        return any(ratio > self.ratio for ratio in _ratios_around(report, where))
 
     def __call__(self, history: RecentHistory) -> Iterator[Finding]:
         finite = [report for report in history.reports[-3:] if not with_nonfinite(report, "grad")]
         finite = [report for report in finite if np.isfinite(depth_ratios([report])).all()]  # squares may overflow
         if len(history.reports) < 2 or not finite:
             return
-        ratios, report = depth_ratios(finite), finite[-1]
         overshot = first_step_ratio(history) > UpdateTooLarge.early_ratio
         # The rule waits for three samples, unless the run is diverging too fast to give three finite ones.
-        if overshot or len(finite) < len(history.reports[-3:]):
-            ratios, report = depth_ratios(finite[:1]), finite[0]
-        elif len(finite) < 3:
-            ratios = []
-        if ratios and min(ratios) > self.ratio:
-            where = _deepest_beyond(report, self.ratio)
+        is_urgent = overshot or len(finite) < len(history.reports[-3:])
+        judged, report = (finite[:1], finite[0]) if is_urgent else (finite * (len(finite) == 3), finite[-1])
+        for network in _networks(history):
+            if not (ratios := depth_ratios(judged, network)) or not min(ratios) > self.ratio:
+                continue
+            where = _deepest_beyond(report, network, self.ratio)
             yield self.finding(
                 where,
                 history.step,
