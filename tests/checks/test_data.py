@@ -280,6 +280,29 @@ def test_a_discriminators_real_and_fake_are_no_labels():
     assert "distinct labels" not in counts_of(model, lambda _: train(model, 8, loss_of))["training"].evidence
 
 
+def test_nor_are_they_if_the_real_batch_has_a_backward_of_its_own():
+    model = nn.ModuleDict({"judge": mlp(outputs=1), "maker": nn.Linear(12, 12)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with trackdiag.watch(model, dir="run", run=False, strict=True):
+        for _ in range(8):
+            optimizer.zero_grad()
+            F.binary_cross_entropy_with_logits(model.judge(examples()[0]), torch.ones(32, 1)).backward()
+            F.binary_cross_entropy_with_logits(model.judge(model.maker(examples()[0])), torch.zeros(32, 1)).backward()
+            optimizer.step()
+    seen = observations_of(trackdiag.load("run"))
+    assert [one.evidence for one in seen if one.where == "training"][-1] == {"batches read": 8}
+    assert not any("baseline" in one.evidence for one in seen)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_an_evaluations_labels_are_those_of_the_batches_that_it_names(is_inside):
+    model = Net(lambda m, x: F.cross_entropy(m.a(x), examples()[1]) if is_inside else m.a(x), a=mlp())
+    found = validated(
+        model, lambda m: m(examples()[0]) if is_inside else F.cross_entropy(m(examples()[0]), examples()[1])
+    )
+    assert found["labels read"] == 32 * found["batches read"] == (32 if is_inside else 96)
+
+
 def validated(model, loss_of):
     def loop(monitor):
         train(model, 8, loss_of)

@@ -49,7 +49,7 @@ def baseline(trace: Trace) -> Iterator[Observation]:
 
 def _of_one_pass(backward: Backward) -> tuple[Any, ...]:
     """The loss, its baseline, and the count of each label."""
-    if (loss := backward.only_loss) is None or backward.loss is None:
+    if (loss := backward.only_loss) is None or backward.loss is None or backward.is_adversarial:
         return backward.loss, None, Counter()
     labels = loss.labels
     counts = Counter(() if labels is None else labels[labels != loss.ignore_index].tolist())

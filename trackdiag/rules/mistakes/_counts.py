@@ -35,6 +35,7 @@ class Sample:
         masked: How many sequences came with an attention mask.
         full: How many of those had no padding.
         widths: The lengths to which they were padded.
+        is_adversarial: Whether its labels only told real from fake.
     """
 
     line: str = ""
@@ -50,6 +51,7 @@ class Sample:
     masked: int = 0
     full: int = 0
     widths: list[int] = field(default_factory=list)
+    is_adversarial: bool = False
 
     @property
     def cut_off(self) -> float | None:
@@ -78,6 +80,9 @@ def training_sample(trace: Trace) -> Sample:
         one = backward.once(sample_of_a_pass)
         if not total.batches or (one.line, one.classes) == (total.line, total.classes):
             total.add(one)
+    # A discriminator's real batch may have a backward of its own, which alone looks like a classifier's.
+    if total.classes == 2 and any(backward.once(sample_of_a_pass).is_adversarial for backward in trace.backwards):
+        total.labels, total.counts = 0, Counter()
     return total
 
 
@@ -87,6 +92,7 @@ def sample_of_a_pass(backward: Backward) -> Sample:
         return Sample()
     losses = [] if backward.is_adversarial else backward.losses  # real and fake are no labels of the data
     sample = _of_losses(losses, (call or backward).line, 1, call.batch.shape if call and call.batch else ())
+    sample.is_adversarial = backward.is_adversarial
     if call is not None:
         _count_texts(sample, backward, call)
     return sample
@@ -99,18 +105,20 @@ def sample_of(phase: Phase) -> Sample:
 
 def _of_losses(losses: list[Loss], line: str, batches: int, shape: tuple[int, ...]) -> Sample:
     """It reads the calls of one loss function from one line: a classification's, if there is one."""
-    sample = Sample(line, batches, shape)
+    sample, read = Sample(line, batches, shape), 0
     first = next((loss for loss in losses if loss.labels is not None), losses[0] if losses else None)
     for loss in losses:
         if first is None or (loss.name, loss.site, loss.classes) != (first.name, first.site, first.classes):
             continue
-        rows = loss.target.rows
+        rows, read = loss.target.rows, read + 1
         is_binary = loss.name in BINARY and rows is not None and bool(((rows == 0) | (rows == 1)).all())
         if rows is not None and (loss.labels is not None or is_binary):
             sample.labels, sample.classes = sample.labels + rows.numel(), 2 if is_binary else loss.classes
             sample.counts.update(_tally(rows[rows != loss.ignore_index].long()))
         elif loss.name in REGRESSION and (summary := loss.operands[first.wanted is first.target].summary) is not None:
             sample.targets.append(summary)  # in an evaluation, only the first loss is linked to the model
+    if first is not None and first.call is not None:  # inside the model, where only an evaluation's first call is seen
+        sample.batches = min(batches, read)
     return sample
 
 
