@@ -87,3 +87,12 @@ def test_a_parameter_that_a_module_returned_can_be_swapped(request):
     with trackdiag.watch(model, strict=True):
         model["table"](None)
         assert model.double()["table"].value.dtype is torch.float64
+
+
+def test_a_lazy_layer_that_has_yet_to_be_called_is_passed_over():
+    model = Net(lambda m, x: m.used(x), used=nn.Linear(4, 2), later=nn.LazyLinear(3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with trackdiag.watch(model, rules=False, run=False, strict=True) as monitor:
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+    assert monitor.latest.tensors["act"].names == ("used",)

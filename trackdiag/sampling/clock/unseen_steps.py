@@ -34,7 +34,7 @@ class UnseenSteps:
 
 def _checksum(parameter: Tensor) -> float:
     values = shards.local(parameter)
-    if values.layout is not torch.strided or values.is_meta:
+    if values.layout is not torch.strided or values.is_meta or torch.nn.parameter.is_lazy(values):
         return 0.0
     flat = values.flatten()
     return float(flat[:: max(1, len(flat) // _VALUES)].cpu().abs().sum(dtype=torch.float64))
