@@ -51,7 +51,48 @@ def later_step() -> tuple[float, float]:
                 model(x).sum().backward()
                 optimizer.step()
                 times.append(time.perf_counter() - began)
-    unchecked, checked = 1e6 * np.reshape(times, (-1, 2))[1100:].T
+    return _added(times, 1100)
+
+
+def agents_step() -> tuple[float, float]:
+    """The same for an actor and two critics of width 256, which act, make targets and train at each step, as in SAC."""
+
+    def agent() -> torch.nn.ModuleDict:
+        def network(inputs: int, outputs: int) -> torch.nn.Module:
+            sizes = zip((inputs, 256, 256), (256, 256, outputs), strict=True)
+            return torch.nn.Sequential(*(one for n in sizes for one in (torch.nn.Linear(*n), torch.nn.ReLU())))[:-1]
+
+        return torch.nn.ModuleDict({"actor": network(3, 2), "first": network(4, 1), "second": network(4, 1)})
+
+    def values(own: torch.nn.ModuleDict, states: torch.Tensor) -> torch.Tensor:
+        mean, log_std = own.actor(states).chunk(2, 1)
+        actions = (mean + log_std.exp() * torch.randn_like(mean)).tanh()
+        both = torch.cat([states, actions], 1)
+        return torch.min(own.first(both), own.second(both)) + 0.2 * (log_std + (1.001 - actions.square()).log())
+
+    agents, times = [agent(), agent()], []
+    optimizers = [[torch.optim.Adam(part.parameters(), 1e-5) for part in own.values()] for own in agents]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for checks, own in zip((False, True), agents, strict=True):
+            stack.enter_context(trackdiag.watch(own, dir=f"{folder}/{checks}", run=False, every=10**6, checks=checks))
+        for _ in range(600):
+            for own, (of_actor, *of_critics) in zip(agents, optimizers, strict=True):
+                states, seen, began = torch.randn(256, 3), torch.randn(256, 4), time.perf_counter()
+                with torch.no_grad():
+                    own.actor(states[:1])
+                    targets = 0.9 * values(own, states)
+                own.zero_grad()
+                sum(torch.nn.functional.mse_loss(own[name](seen), targets) for name in ("first", "second")).backward()
+                for optimizer in of_critics:
+                    optimizer.step()
+                (-values(own, states).mean()).backward()
+                of_actor.step()
+                times.append(time.perf_counter() - began)
+    return _added(times, 100)
+
+
+def _added(times: list[float], warm_up: int) -> tuple[float, float]:
+    unchecked, checked = 1e6 * np.reshape(times, (-1, 2))[warm_up:].T
     return float(np.median(unchecked)), float(np.median(checked - unchecked))
 
 
@@ -64,8 +105,8 @@ def main() -> None:
             plain, watched, checked = np.min(rounds[1:], axis=0)
             step, added = plain / _FIRST_STEPS, checked - watched
             print(f"{name}: the checks add {added:.2f} s, or {added / step:.1f} plain steps of {1e3 * step:.0f} ms")
-        step, added = later_step()
-    print(f"A later step of {step:.0f} µs: the checks add {added:.1f} µs")
+        for name, (step, added) in {"A later step": later_step(), "An agent's later step": agents_step()}.items():
+            print(f"{name} of {step:.0f} µs: the checks add {added:.1f} µs")
 
 
 if __name__ == "__main__":

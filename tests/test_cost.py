@@ -117,6 +117,15 @@ def test_a_costly_watch_says_once_which_every_is_cheap(clocks, capsys):
     ]
 
 
+def test_the_advice_names_the_checks_if_they_would_still_cost_more_than_the_samples(clocks, capsys, monkeypatch):
+    made, new = [], stopwatch.Stopwatches.new
+    monkeypatch.setattr(stopwatch.Stopwatches, "new", lambda: made.append(new()) or made[-1])
+    train(clocks, 40, every=2, sink=0.25, between=lambda _: made[0].checks.run(clocks.spend, 0.04))
+    assert (
+        "about 1%. The checks for mistakes take another 3.8%, unless you pass checks=False" in capsys.readouterr().err
+    )
+
+
 def test_a_busy_machine_gets_the_same_advice(clocks, capsys):
     clocks.load = 2
     train(clocks, 40, every=2, hooks={"forward": 0.25})

@@ -28,6 +28,7 @@ class _Mark(NamedTuple):
     held_up: float  # that thread's time in waiting for a free core
     programs: float  # the processor's time in the program's own code, on that thread
     samples: float  # our time in the work that `every` sets the pace of
+    checks: float
     ours: float
 
 
@@ -52,7 +53,7 @@ class Cost:
             watches = self._stopwatches
             samples, ours = watches.sampling.seconds + watches.reporting.seconds, sum(one.seconds for one in watches)
             clocks = self._last_step, _time_without_a_core(), programs_time()
-            self._marks.append(_Mark(step, threading.get_ident(), *clocks, samples, ours))
+            self._marks.append(_Mark(step, threading.get_ident(), *clocks, samples, watches.checks.seconds, ours))
 
     def resume(self, meta: Mapping[str, Any]) -> None:
         """Count on from what a record's earlier processes took."""
@@ -93,10 +94,14 @@ class Cost:
             return ""
         self._has_advised = True
         every = _rounded_up(sample / step * (1 - LITTLE) / LITTLE)
-        return (
+        text = (
             f"samples take {share:.1%} of the training time ({_duration(sample)} each, with every={self._every} and "
             f"steps of {_duration(step)}). every={every} would bring that to about {LITTLE:.0%}"
         )
+        checks = statistics.median((b.checks - a.checks) / (b.step - a.step) for a, b in gaps)
+        if (more := checks / (step + checks)) > LITTLE:
+            text += f". The checks for mistakes take another {more:.1%}, unless you pass checks=False"
+        return text
 
 
 def _plain_step(a: _Mark, b: _Mark) -> float:

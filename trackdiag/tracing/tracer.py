@@ -201,9 +201,11 @@ class Tracer:
         if not self._is_ours() or self._recorder.call is not None:
             return None
         if mode != network.mode:
-            now = self._progress()
+            now, was_open = self._progress(), network in self._phases.open
             start = now._replace(other_calls=now.other_calls - 1)
             self._phases.changed(network, mode, self.step, start, self._loaders.place)
+            if not (self.wants_every_call or was_open or network in self._phases.open):
+                return None  # as at most steps of an agent, which acts and makes its targets with no gradient
         self._update()
         phase, trains = self._phases.following(network), mode[0] and self._schedule.passes_left > 0
         if self._recorder.is_spent or (phase is None and not trains):
