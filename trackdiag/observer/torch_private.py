@@ -149,6 +149,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Collection[Tensor]) -> list[int]:
+    """The `version` of each, as a rule with no Python call for each."""
     try:
         return list(map(_version, tensors))
     except (AttributeError, RuntimeError):

@@ -16,7 +16,7 @@ _STATE = operator.attrgetter("__class__", "dtype", "is_meta", "requires_grad")
 
 
 def ownership_of(tracked: TrackedOptimizer, optimizers: Sequence[TrackedOptimizer], layers: Layers) -> Ownership:
-    """It is worked out again only when the model, a parameter's kind or what the optimizers hold has changed."""
+    """An optimizer's `Ownership`, which is kept until the model, a parameter's kind or an optimizer's groups change."""
     holders = [t for t in optimizers if t.active]
     leads = tracked is next((t for t in holders if t.followed), tracked)
     given = tracked.held, set().union(*(t.held for t in holders)), leads
@@ -43,7 +43,7 @@ class Ownership:
         stepped: Those of `watched` that it holds.
         outside: Those of `watched` that no optimizer holds.
         trained: The whole model's parameters that an optimizer holds, and any others that are watched and trainable.
-        watched_and_trained: Those that are in both.
+        watched_and_trained: Those that are in `watched` and in `trained`.
         trainable: Those of `parameters` that it holds, and that require a gradient.
         integers: The watched parameters that hold integers or booleans, such as the codes of a quantised layer.
     """

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from collections.abc import Mapping
 
 import torch
@@ -22,14 +20,13 @@ class Updates:
     def __init__(self, parameters: Mapping[str, Tensor], budget: float) -> None:
         self._parameters = dict(parameters)
         values = _values(self._parameters)
-        sizes = list(map(Tensor.numel, values.values()))
-        size = sum(map(operator.mul, sizes, map(max, map(Tensor.element_size, values.values()), itertools.repeat(4))))
+        size = sum([own.numel() * max(4, own.element_size()) for own in values.values()])
         self.least_stride = max(1, math.ceil(size / budget))
         # Of the tensors that are thinned. As a rule there are none.
-        large = [name for name, own in zip(values, sizes, strict=True) if own > _ALWAYS_WHOLE] if size > budget else []
+        large = [name for name, own in values.items() if own.numel() > _ALWAYS_WHOLE] if size > budget else []
         self._strides = {name: thinning.stride_for(values[name], self.least_stride) for name in large}
         self._copies = _widened(self._parts(values))
-        self._before = dict(zip(values, self._copies, strict=False))
+        self._before = dict(zip(values, self._copies, strict=False))  # without what is left over
         self.bytes = size // self.least_stride
         self.partials: dict[str, Partial] = {}
 

@@ -137,7 +137,8 @@ class ExplodingGradients(Symptom):
         overshot = first_step_ratio(history) > UpdateTooLarge.early_ratio
         # The rule waits for three samples, unless the run is diverging too fast to give three finite ones.
         is_urgent = overshot or len(finite) < len(history.reports[-3:])
-        judged, report = (finite[:1], finite[0]) if is_urgent else (finite * (len(finite) == 3), finite[-1])
+        judged = finite[:1] if is_urgent else finite if len(finite) == 3 else []
+        report = finite[0 if is_urgent else -1]
         for network in _networks(history):
             if not (ratios := depth_ratios(judged, network)) or not min(ratios) > self.ratio:
                 continue

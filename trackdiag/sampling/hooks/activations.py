@@ -175,8 +175,7 @@ class Activations:
             if type(call.output) is not Tensor:
                 self._note_mesh(call.output)
             if site is not None:
-                if forward is None or forward.reached:
-                    forward = self._forward()
+                forward = self._forward()
                 forward.ran[id(module)] = module
                 counts = torch.is_grad_enabled()
                 if self._reader.subjects and (counts or scope is not None):
