@@ -1,5 +1,6 @@
 """A small training program that each test changes in one place, and a way to ask what `watch` says of it."""
 
+import contextlib
 import linecache
 import tempfile
 import warnings
@@ -20,9 +21,16 @@ PRECISIONS = pytest.mark.parametrize(
 )
 
 
+@contextlib.contextmanager
 def precision(bfloat16):
     """Autocast for a whole program. Its cache would keep the first step's weights."""
-    return torch.autocast("cpu", enabled=bfloat16, cache_enabled=False)
+    # Where oneDNN has no bfloat16, as with AVX2 alone, torch's LSTM still calls it under autocast, and raises.
+    has_kernels = not bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    with (
+        contextlib.nullcontext() if has_kernels else torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.autocast("cpu", enabled=bfloat16, cache_enabled=False),
+    ):
+        yield
 
 
 def examples(count=32):
