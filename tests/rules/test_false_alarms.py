@@ -141,6 +141,24 @@ def test_depth_is_judged_within_each_network_of_a_gan(judge, maker, is_a_gan, fo
     assert [rule for rule, _ in judged([Report(step, {}, tensors) for step in (1, 2, 4, 50, 100)], *facts)] == found
 
 
+@pytest.mark.parametrize("is_a_gan", [True, False])
+def test_a_gan_is_told_from_two_stacked_networks_whatever_its_loss(is_a_gan):
+    model = nn.ModuleDict({"maker": nn.Linear(WIDTH, WIDTH), "judge": mlp(outputs=1)})
+    of_maker, of_judge = (torch.optim.SGD(part.parameters(), 0.01) for part in model.values())
+    with trackdiag.watch(model, dir="run", run=False, strict=True):
+        for _ in range(4):
+            real, made = torch.randn(16, WIDTH), model.maker(torch.randn(16, WIDTH))
+            model.zero_grad()
+            if is_a_gan:
+                ((1 - model.judge(real)).relu() + (1 + model.judge(made.detach())).relu()).mean().backward()
+                of_judge.step()
+            (1 - model.judge(made)).square().mean().backward()
+            of_maker.step()
+            if not is_a_gan:
+                of_judge.step()
+    assert any(seen.topic == MOVING_TARGETS for seen in observations_of(trackdiag.load("run"))) == is_a_gan
+
+
 def with_similarity(first, later):
     samples = [
         Report(step, {f"sample_similarity/{name}": first if step == 1 else later for name in "abcd"})

@@ -92,8 +92,21 @@ def moving_targets(trace: Trace) -> Iterator[Observation]:
         copy.largest == backward.batch_size and not copy.evaluations for copy in trace.copies
     )
     is_an_agent = fits_actions or has_a_target_network or any(map(is_a_clipped_ratio, backward.loss_ops))
-    if is_an_agent or backward.is_adversarial:
+    if is_an_agent or backward.is_adversarial or _trains_through_a_critic(trace):
         yield Observation(MOVING_TARGETS, "", level="fact")
+
+
+def _trains_through_a_critic(trace: Trace) -> bool:
+    """Whether a network that one pass trains on data only scores another's output in this one, for a second optimizer.
+
+    That is so of a discriminator, whatever its loss.
+    """
+    if len({frozenset(step.held) for step in trace.steps if step.own}) < 2:
+        return False
+    on_data = {call.module for backward in trace.backwards for call in backward.calls if not call.input_has_graph}
+    called = {call.module for call in trace.backward.calls}
+    given_data = {call.module for call in trace.backward.calls if not call.input_has_graph}
+    return bool(on_data & (called - given_data))
 
 
 def targets_from_a_network(trace: Trace) -> Iterator[Observation]:
