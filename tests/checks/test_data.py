@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 import trackdiag
 from tests.checks.programs import Net, examples, findings_of, fit, line_of, mlp, text, train
 from trackdiag.cli import main
-from trackdiag.core.observations import data_counts
+from trackdiag.core.observations import BASELINE, data_counts
 from trackdiag.store.history import observations_of
 
 
@@ -280,18 +280,31 @@ def test_a_discriminators_real_and_fake_are_no_labels():
     assert "distinct labels" not in counts_of(model, lambda _: train(model, 8, loss_of))["training"].evidence
 
 
-def test_nor_are_they_if_the_real_batch_has_a_backward_of_its_own():
-    model = nn.ModuleDict({"judge": mlp(outputs=1), "maker": nn.Linear(12, 12)})
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+@pytest.mark.parametrize(
+    ("outputs", "scored"),
+    [
+        (1, lambda score, label: F.binary_cross_entropy_with_logits(score, torch.full_like(score, label))),
+        (1, lambda score, label: F.mse_loss(score, torch.full_like(score, label))),
+        (2, lambda score, label: F.cross_entropy(score, torch.full((32,), label))),
+    ],
+    ids=["binary", "least squares", "two classes"],
+)
+def test_nor_are_they_whatever_its_loss_and_though_each_batch_has_a_backward_of_its_own(outputs, scored):
+    model = nn.ModuleDict({"maker": nn.Linear(12, 12), "judge": mlp(outputs=outputs)})
+    of_maker, of_judge = (torch.optim.SGD(part.parameters(), 0.01) for part in model.values())
     with trackdiag.watch(model, dir="run", run=False, strict=True):
         for _ in range(8):
-            optimizer.zero_grad()
-            F.binary_cross_entropy_with_logits(model.judge(examples()[0]), torch.ones(32, 1)).backward()
-            F.binary_cross_entropy_with_logits(model.judge(model.maker(examples()[0])), torch.zeros(32, 1)).backward()
-            optimizer.step()
+            made = model.maker(examples()[0])
+            of_judge.zero_grad()
+            scored(model.judge(examples()[0]), 1).backward()
+            scored(model.judge(made.detach()), 0).backward()
+            of_judge.step()
+            of_maker.zero_grad()
+            scored(model.judge(made), 1).backward()
+            of_maker.step()
     seen = observations_of(trackdiag.load("run"))
-    assert [one.evidence for one in seen if one.where == "training"][-1] == {"batches read": 8}
-    assert not any("baseline" in one.evidence for one in seen)
+    assert list([one.evidence for one in seen if one.where == "training"][-1]) == ["batches read"]
+    assert [list(one.evidence) for one in seen if one.topic == BASELINE] == [["first loss"]]
 
 
 @pytest.mark.parametrize("is_inside", [False, True])

@@ -159,6 +159,21 @@ def test_a_gan_is_told_from_two_stacked_networks_whatever_its_loss(is_a_gan):
     assert any(seen.topic == MOVING_TARGETS for seen in observations_of(trackdiag.load("run"))) == is_a_gan
 
 
+def test_a_critic_is_recognised_though_the_generator_trains_only_now_and_then():
+    model = nn.ModuleDict({"maker": nn.Linear(WIDTH, WIDTH), "judge": mlp(outputs=1)})
+    of_maker, of_judge = (torch.optim.SGD(part.parameters(), 0.01) for part in model.values())
+    with trackdiag.watch(model, dir="run", run=False, strict=True):
+        for count in range(1, 11):
+            model.zero_grad()
+            made = model.maker(torch.randn(16, WIDTH))
+            (model.judge(made.detach()) - model.judge(torch.randn(16, WIDTH))).mean().backward()
+            of_judge.step()
+            if count % 5 == 0:
+                (-model.judge(made)).mean().backward()
+                of_maker.step()
+    assert any(seen.topic == MOVING_TARGETS for seen in observations_of(trackdiag.load("run")))
+
+
 def with_similarity(first, later):
     samples = [
         Report(step, {f"sample_similarity/{name}": first if step == 1 else later for name in "abcd"})

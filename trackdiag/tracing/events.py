@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from trackdiag.observer.sources import Site
 from trackdiag.tracing.loaders import Loader, Progress
-from trackdiag.tracing.ops import BINARY, Loss, Op, producers, upstream
+from trackdiag.tracing.ops import Loss, Op, producers, upstream
 from trackdiag.tracing.replay import Tape
 from trackdiag.tracing.terms import Term, terms_of
 from trackdiag.tracing.values import Value
@@ -139,12 +139,6 @@ class Backward:
         """The loss function whose mean is the whole loss, up to a factor, if there is one."""
         only = self.terms[0].value if len(self.terms) == 1 else None
         return next((loss for loss in self.losses if loss.output is only and loss.reduction == "mean"), None)
-
-    @property
-    def is_adversarial(self) -> bool:
-        """Whether a discriminator is scored on a batch that is all real, or all fake."""
-        ends = (loss.target.extremes for loss in self.losses if loss.name in BINARY and loss.target.size > 4)
-        return len(self.calls) > 1 and any(one is not None and one[0] == one[1] for one in ends)
 
     @property
     def batch_size(self) -> int | None:

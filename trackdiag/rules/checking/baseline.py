@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from trackdiag.core.observations import (
     Observation,
 )
 from trackdiag.rules.mistakes._activations import is_a_clipped_ratio
+from trackdiag.rules.mistakes._critics import has_a_critic
 from trackdiag.tracing.events import Backward
 from trackdiag.tracing.ops import BINARY, CLASSIFICATION, REGRESSION, Loss, made_by
 from trackdiag.tracing.trace import Trace
@@ -37,19 +38,25 @@ def baseline(trace: Trace) -> Iterator[Observation]:
     rows = [backward.once(_of_one_pass) for backward in scored]
     if len(rows) == _BATCHES:
         firsts, levels, counts = zip(*rows, strict=True)
-        evidence, labels = {"first loss": firsts[0]}, sum(counts, Counter[int]())
-        if None not in levels:
-            evidence["baseline"] = min(statistics.fmean(levels), _entropy(labels))
-        if labels:
-            evidence["commonest class"] = statistics.fmean(max(one.values()) / one.total() for one in counts if one)
+        evidence = {"first loss": firsts[0]} | ({} if has_a_critic(trace) else _of_guessing(levels, counts))
         loss = trace.backward.only_loss
         what = "predicting the targets' mean" if loss is not None and loss.name == "mse_loss" else "guessing"
         yield Observation(BASELINE, what, evidence=evidence, source=trace.backward.losses[0].line, level="fact")
 
 
+def _of_guessing(levels: Sequence[Any], counts: Sequence[Counter[int]]) -> dict[str, float]:
+    """The loss and the accuracy of a constant prediction, where the passes show them."""
+    evidence, labels = {}, sum(counts, Counter[int]())
+    if None not in levels:
+        evidence["baseline"] = min(statistics.fmean(levels), _entropy(labels))
+    if labels:
+        evidence["commonest class"] = statistics.fmean(max(one.values()) / one.total() for one in counts if one)
+    return evidence
+
+
 def _of_one_pass(backward: Backward) -> tuple[Any, ...]:
     """The loss, its baseline, and the count of each label."""
-    if (loss := backward.only_loss) is None or backward.loss is None or backward.is_adversarial:
+    if (loss := backward.only_loss) is None or backward.loss is None:
         return backward.loss, None, Counter()
     labels = loss.labels
     counts = Counter(() if labels is None else labels[labels != loss.ignore_index].tolist())
@@ -92,21 +99,8 @@ def moving_targets(trace: Trace) -> Iterator[Observation]:
         copy.largest == backward.batch_size and not copy.evaluations for copy in trace.copies
     )
     is_an_agent = fits_actions or has_a_target_network or any(map(is_a_clipped_ratio, backward.loss_ops))
-    if is_an_agent or backward.is_adversarial or _trains_through_a_critic(trace):
+    if has_a_critic(trace) or is_an_agent:
         yield Observation(MOVING_TARGETS, "", level="fact")
-
-
-def _trains_through_a_critic(trace: Trace) -> bool:
-    """Whether a network that one pass trains on data only scores another's output in this one, for a second optimizer.
-
-    That is so of a discriminator, whatever its loss.
-    """
-    if len({frozenset(step.held) for step in trace.steps if step.own}) < 2:
-        return False
-    on_data = {call.module for backward in trace.backwards for call in backward.calls if not call.input_has_graph}
-    called = {call.module for call in trace.backward.calls}
-    given_data = {call.module for call in trace.backward.calls if not call.input_has_graph}
-    return bool(on_data & (called - given_data))
 
 
 def targets_from_a_network(trace: Trace) -> Iterator[Observation]:

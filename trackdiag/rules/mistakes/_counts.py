@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trackdiag.rules.mistakes._critics import has_a_critic
 from trackdiag.rules.mistakes._sequences import alignments
 from trackdiag.tracing.events import Backward, NetworkCall, Phase
 from trackdiag.tracing.examples import fingerprints
@@ -35,7 +36,6 @@ class Sample:
         masked: How many sequences came with an attention mask.
         full: How many of those had no padding.
         widths: The lengths to which they were padded.
-        is_adversarial: Whether its labels only told real from fake.
     """
 
     line: str = ""
@@ -51,7 +51,6 @@ class Sample:
     masked: int = 0
     full: int = 0
     widths: list[int] = field(default_factory=list)
-    is_adversarial: bool = False
 
     @property
     def cut_off(self) -> float | None:
@@ -80,19 +79,14 @@ def training_sample(trace: Trace) -> Sample:
         one = backward.once(sample_of_a_pass)
         if not total.batches or (one.line, one.classes) == (total.line, total.classes):
             total.add(one)
-    # A discriminator's real batch may have a backward of its own, which alone looks like a classifier's.
-    if total.classes == 2 and any(backward.once(sample_of_a_pass).is_adversarial for backward in trace.backwards):
-        total.labels, total.counts = 0, Counter()
-    return total
+    return replace(total, labels=0, counts=Counter(), targets=[]) if has_a_critic(trace) else total
 
 
 def sample_of_a_pass(backward: Backward) -> Sample:
     call = next((call for call in backward.calls if not call.input_has_graph and call.batch is not None), None)
     if call is None and not backward.losses:
         return Sample()
-    losses = [] if backward.is_adversarial else backward.losses  # real and fake are no labels of the data
-    sample = _of_losses(losses, (call or backward).line, 1, call.batch.shape if call and call.batch else ())
-    sample.is_adversarial = backward.is_adversarial
+    sample = _of_losses(backward.losses, (call or backward).line, 1, call.batch.shape if call and call.batch else ())
     if call is not None:
         _count_texts(sample, backward, call)
     return sample
