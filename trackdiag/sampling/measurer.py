@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from trackdiag.observer.autograd import kind
 from trackdiag.sampling.layers import Site
 from trackdiag.sampling.sample import OptimizerSample
 
+T = TypeVar("T")
 # A measurement may rightly wait for a later step or a slower optimizer, so it has this many samples before a warning.
 _SAMPLES_OF_GRACE = 10
 _MAY_DEFER = ("on_forward", "on_loss", *WEIGHT_HOOKS)
@@ -83,7 +84,11 @@ class Measurer:
         if (plan := site.plans.get(key := (type(module), dtype))) is None:
             place = Place(site.name, module, site.parents, dtype)
             forward, backward = (
-                [one for one in self.having(hook) if self._applies(one, hook, place)]
+                [
+                    one
+                    for one in self.having(hook)
+                    if self._passes(one, hook, site.name, one.measurement._applies_to, place)
+                ]
                 for hook in ("on_forward", "on_backward")
             )
             plan = site.plans[key] = Plan(forward, backward, self._idle_test(forward, backward, place))
@@ -96,11 +101,12 @@ class Measurer:
             return lambda: False
         return functools.partial(forward[0].measurement._is_idle, place) if forward else lambda: True
 
-    def _applies(self, one: ChosenMeasurement, hook: str, place: Place) -> bool:
+    def _passes(self, one: ChosenMeasurement, hook: str, place: str, test: Callable[[T], bool], of: T) -> bool:
+        """Whether a built-in measurement's own test lets `hook` be called. A user's measurement gets every call."""
         try:
-            return one.name in self._users_own or one.measurement._applies_to(place)
+            return one.name not in self.dropped and (one.name in self._users_own or test(of))
         except Exception as error:
-            self._drop(one, hook, place.name, error)
+            self._drop(one, hook, place, error)
             return False
 
     def after_node(self, node: Any, place: str) -> list[ChosenMeasurement]:
@@ -111,14 +117,7 @@ class Measurer:
                 for one in self.having("between_modules")
                 if one.name in self._users_own or (own := one.measurement._after_nodes) is None or kind(node) in own
             ]
-        return able and [one for one in able if one.name not in self.dropped and self._finds(one, node, place)]
-
-    def _finds(self, one: ChosenMeasurement, node: Any, place: str) -> bool:
-        try:
-            return one.name in self._users_own or one.measurement._finds_after(node)
-        except Exception as error:
-            self._drop(one, "between_modules", place, error)
-            return False
+        return [one for one in able if self._passes(one, "between_modules", place, one.measurement._finds_after, node)]
 
     def by_dims(self, able: Sequence[ChosenMeasurement]) -> list[list[ChosenMeasurement]]:
         """Those of `able` that may find something in a parameter with 0, 1, and 2 or more dimensions."""

@@ -26,8 +26,6 @@ class WeightRows:
     def reduce(self, parameters: Mapping[str, Tensor]) -> dict[str, Partial]:
         with torch_private.unobserved():
             sums = {name: own for name, p in parameters.items() if not p.requires_grad and (own := _checksum(p))}
-        if not sums:
-            return reduce_named(parameters, self._histograms)
         same = {name: rows for name, (own, rows) in self._frozen.items() if sums.get(name) == own}
         found = same | reduce_named({name: p for name, p in parameters.items() if name not in same}, self._histograms)
         self._frozen |= {name: (own, found[name]) for name, own in sums.items()}

@@ -136,11 +136,8 @@ class OutputReader:
         selection: Selection | Whole,
     ) -> None:
         try:  # here, since it may be called while another module runs
-            real = output
-            if selection is UNMATCHED:
-                call.may_hold_padding = True
-            else:
-                call.selection, real = selection, taken(selection, output)
+            call.selection, real = selection, taken(selection, output)
+            call.may_hold_padding |= selection is UNMATCHED
             if self.measurer is not None:
                 self.measurer.of_output(call, called, output, real, channel_dim, node)
             if not self._reads_outputs:

@@ -98,8 +98,6 @@ class PassHooks:
     def _reduce_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Partial]:
         # Those that include and exclude leave out still count toward the global norm, but need no bins.
         watched = self._layers.selected_parameters
-        if gradients.keys() <= watched.keys():
-            return reduce_named(gradients, self._options.histograms)
         binned = {name: g for name, g in gradients.items() if name in watched}
         others = {name: g for name, g in gradients.items() if name not in binned}
         return reduce_named(binned, self._options.histograms) | reduce_named(others, False)

@@ -88,18 +88,19 @@ def _note_splits(
     gradients: Mapping[Call, MeasuredGradient], forwards: list[Forward], left_out: set[tuple[str, str]], share: Share
 ) -> None:
     """Under tensor parallelism: which of a module's calls each row is of, and how that call was spread over ranks."""
-    for forward in forwards:
-        sites: dict[str, int] = {}
-        for call in filter(gradients.__contains__, forward.calls):
-            site = sites[call.name] = sites.get(call.name, -1) + 1
-            for signal, rows, split in (
-                ("act", call.output, call.split),
-                ("act_grad", gradients[call].partial, call.gradient_split),
-            ):
-                if split is not None:
-                    share.splits[signal, call.name, site] = split
-                if share.peers and rows and (signal, call.name) not in left_out:
-                    share.sites.setdefault((signal, call.name), []).extend([site] * len(rows))
+    forward_of = {call: forward for forward in forwards for call in forward.calls}
+    sites: dict[tuple[Forward, str], int] = {}
+    for call, gradient in gradients.items():  # in the order of the rows
+        key = forward_of[call], call.name
+        site = sites[key] = sites.get(key, -1) + 1
+        for signal, rows, split in (
+            ("act", call.output, call.split),
+            ("act_grad", gradient.partial, call.gradient_split),
+        ):
+            if split is not None:
+                share.splits[signal, call.name, site] = split
+            if share.peers and rows and (signal, call.name) not in left_out:
+                share.sites.setdefault((signal, call.name), []).extend([site] * len(rows))
 
 
 def _note_nonfinite(calls: Collection[Call], forwards: list[Forward], into: OptimizerSample) -> None:
