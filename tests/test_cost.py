@@ -117,13 +117,25 @@ def test_a_costly_watch_says_once_which_every_is_cheap(clocks, capsys):
     ]
 
 
-def test_the_advice_names_the_checks_if_they_would_still_cost_more_than_the_samples(clocks, capsys, monkeypatch):
+def test_the_advice_names_the_checks_if_they_take_over_one_percent_too(clocks, capsys, monkeypatch):
     made, new = [], stopwatch.Stopwatches.new
     monkeypatch.setattr(stopwatch.Stopwatches, "new", lambda: made.append(new()) or made[-1])
     train(clocks, 40, every=2, sink=0.25, between=lambda _: made[0].checks.run(clocks.spend, 0.04))
     assert (
         "about 1%. The checks for mistakes take another 3.8%, unless you pass checks=False" in capsys.readouterr().err
     )
+
+
+def test_keeping_the_batches_counts_as_the_checks_time(clocks, monkeypatch):
+    monkeypatch.setattr("trackdiag.tracing.kept_batches.KeptBatches.keep", lambda *_: clocks.spend(0.5))
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with trackdiag.watch(model, dir="record", run=False, strict=True):
+        for _ in range(40):
+            optimizer.zero_grad()
+            model(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+    assert recorded()["checks"] == pytest.approx(20)
 
 
 def test_a_busy_machine_gets_the_same_advice(clocks, capsys):

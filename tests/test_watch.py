@@ -29,7 +29,8 @@ def test_cadence(every, steps, sampled):
 
 
 @pytest.mark.parametrize(
-    ("checks", "files"), [(False, set()), (True, {"modules.py", "networks.py", "kept_batches.py", "isolation.py"})]
+    ("checks", "files"),
+    [(False, set()), (True, {"modules.py", "networks.py", "kept_batches.py", "isolation.py", "stopwatch.py"})],
 )
 def test_an_unsampled_step_runs_only_the_hook_on_the_root_in_forward_and_nothing_in_backward(checks, files):
     def ours_in(function):

@@ -52,7 +52,8 @@ class Network:
         self.period = listener.period
         if mode[0] and not is_paused:
             try:
-                listener.batches.keep(listener.step + 1, self.module, call.args, call.kwargs)
+                keep, step = listener.batches.keep, listener.step + 1
+                listener.notices.stopwatches.checks.run(keep, step, self.module, call.args, call.kwargs)
             except Exception as error:
                 listener.notices.fault("keeping the last batches", error)
         if mode != self.mode or listener.wants_every_call:
