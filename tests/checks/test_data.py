@@ -1,6 +1,7 @@
 """The counts of the data against the true ones, and the findings that come from them."""
 
 import itertools
+import re
 import warnings
 
 import pytest
@@ -303,7 +304,9 @@ def test_nor_are_they_whatever_its_loss_and_though_each_batch_has_a_backward_of_
             scored(model.judge(made), 1).backward()
             of_maker.step()
     seen = observations_of(trackdiag.load("run"))
-    assert list([one.evidence for one in seen if one.where == "training"][-1]) == ["batches read"]
+    assert re.fullmatch(
+        r"A sample of \d+ batches was read.", [one.message for one in seen if one.where == "training"][-1]
+    )
     assert [list(one.evidence) for one in seen if one.topic == BASELINE] == [["first loss"]]
 
 
@@ -314,6 +317,12 @@ def test_an_evaluations_labels_are_those_of_the_batches_that_it_names(is_inside)
         model, lambda m: m(examples()[0]) if is_inside else F.cross_entropy(m(examples()[0]), examples()[1])
     )
     assert found["labels read"] == 32 * found["batches read"] == (32 if is_inside else 96)
+
+
+def test_a_model_that_scores_two_heads_on_a_batch_has_read_one_batch():
+    model = Net(lambda m, x: sum(F.cross_entropy(head(x), examples()[1]) for head in (m.a, m.b)), a=mlp(), b=mlp())
+    found = validated(model, lambda m: m(examples()[0]))
+    assert (found["batches read"], found["labels read"]) == (1, 64)
 
 
 def validated(model, loss_of):

@@ -11,7 +11,7 @@ from torch import nn
 import trackdiag
 from tests.checks.programs import WIDTH, Net, classify, fit, mlp, sequences, train
 from trackdiag import Report
-from trackdiag.core.observations import BASELINE, BATCH, MOVING_TARGETS, STRUCTURE, Observation
+from trackdiag.core.observations import BASELINE, BATCH, STRUCTURE, Observation
 from trackdiag.reduce import partials
 from trackdiag.rules.dynamics.advice import advise
 from trackdiag.rules.engine import Diagnosis, chosen_rules
@@ -122,56 +122,6 @@ def test_ranks_that_share_no_gradient_may_be_averaging_their_weights(shared, sev
     gaps = {f"replica_gap/{name}": 0.1 for name in "abcd" if name not in shared}
     reports = [Report(step, gaps, tensors, withheld={"grad": "not reduced"}) for step in (1, 2)]
     assert judged(reports) == [("replicas_differ", severity)]
-
-
-@pytest.mark.parametrize(
-    ("judge", "maker", "is_a_gan", "found"),
-    [
-        ([1] * 4, [1e-6] * 4, True, []),
-        ([1e-6] * 4, [1] * 4, True, []),
-        ([1] * 4, [1e-6] * 4, False, ["exploding_gradients"]),  # these are then the two halves of one network
-        ([1e6, 1e4, 1e2, 1], [1e6] * 4, True, ["exploding_gradients"]),
-        ([1e-6] * 4, [1e-6, 1e-4, 1e-2, 1], True, ["vanishing_gradients"]),
-    ],
-)
-def test_depth_is_judged_within_each_network_of_a_gan(judge, maker, is_a_gan, found):
-    sizes = {f"{part}.{i}.weight": x for part, own in (("judge", judge), ("maker", maker)) for i, x in enumerate(own)}
-    tensors = {"grad": partials.summarise({name: [partials.constant(x, 4)] for name, x in sizes.items()}, False)}
-    facts = [Observation(MOVING_TARGETS, "", level="fact")] * is_a_gan
-    assert [rule for rule, _ in judged([Report(step, {}, tensors) for step in (1, 2, 4, 50, 100)], *facts)] == found
-
-
-@pytest.mark.parametrize("is_a_gan", [True, False])
-def test_a_gan_is_told_from_two_stacked_networks_whatever_its_loss(is_a_gan):
-    model = nn.ModuleDict({"maker": nn.Linear(WIDTH, WIDTH), "judge": mlp(outputs=1)})
-    of_maker, of_judge = (torch.optim.SGD(part.parameters(), 0.01) for part in model.values())
-    with trackdiag.watch(model, dir="run", run=False, strict=True):
-        for _ in range(4):
-            real, made = torch.randn(16, WIDTH), model.maker(torch.randn(16, WIDTH))
-            model.zero_grad()
-            if is_a_gan:
-                ((1 - model.judge(real)).relu() + (1 + model.judge(made.detach())).relu()).mean().backward()
-                of_judge.step()
-            (1 - model.judge(made)).square().mean().backward()
-            of_maker.step()
-            if not is_a_gan:
-                of_judge.step()
-    assert any(seen.topic == MOVING_TARGETS for seen in observations_of(trackdiag.load("run"))) == is_a_gan
-
-
-def test_a_critic_is_recognised_though_the_generator_trains_only_now_and_then():
-    model = nn.ModuleDict({"maker": nn.Linear(WIDTH, WIDTH), "judge": mlp(outputs=1)})
-    of_maker, of_judge = (torch.optim.SGD(part.parameters(), 0.01) for part in model.values())
-    with trackdiag.watch(model, dir="run", run=False, strict=True):
-        for count in range(1, 11):
-            model.zero_grad()
-            made = model.maker(torch.randn(16, WIDTH))
-            (model.judge(made.detach()) - model.judge(torch.randn(16, WIDTH))).mean().backward()
-            of_judge.step()
-            if count % 5 == 0:
-                (-model.judge(made)).mean().backward()
-                of_maker.step()
-    assert any(seen.topic == MOVING_TARGETS for seen in observations_of(trackdiag.load("run")))
 
 
 def with_similarity(first, later):

@@ -15,6 +15,7 @@ BASELINE = "baseline"  # the loss that a model gets without reading its input
 LOSS_FUNCTION = "loss function"  # `where` names one that the first pass called, and `evidence` may give its classes
 BACKPROPAGATED = "backpropagated"  # the values that the first steps called backward() on, one for each step
 MOVING_TARGETS = "moving targets"  # the loss is that of an agent or a GAN, or its targets come from a network
+CRITIC = "critic"  # `where` is a network against whose score another is trained, or "" for the model
 POLICY_KL = "policy kl"  # how far an on-policy ratio has moved from 1, at one of the first steps
 SINGULAR = "singular"  # an operation that made, or could have made, NaN or inf from finite values
 STRUCTURE = "structure"  # `evidence` names what the model has, such as "norms" and "residuals"

@@ -88,6 +88,7 @@ class RecentHistory:
             if name not in self.lagging:
                 self.lagging[name] = RecentHistory(self.metrics)
                 self.lagging[name].logged = self.logged
+                self.lagging[name].observations = self.observations
             self.lagging[name]._add_measured(part)
 
     def add_logged(self, step: int, values: Mapping[str, float]) -> None:

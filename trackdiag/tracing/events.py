@@ -176,6 +176,7 @@ class OptimizerStep:
         has_closure: Whether it was given a closure.
         has_state: Whether the optimizer keeps anything, such as a momentum.
         fingerprint: Of `own`, after the update.
+        shares_a_backward: Whether the model was stepped before it with no backward since, traced or not.
     """
 
     step: int
@@ -190,6 +191,7 @@ class OptimizerStep:
     has_state: bool
     fingerprint: tuple[float, ...]
     where: str = ""
+    shares_a_backward: bool = False
 
     @property
     def optimizer(self) -> Any:

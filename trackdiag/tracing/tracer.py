@@ -70,6 +70,7 @@ class Tracer:
         self._blind_spot = ""
         self._suspended = 0  # the running calls whose operations are not recorded
         self._is_in_backward = self._left_gradients = self._paused_by_a_step = self._is_in_a_step = False
+        self._stepped_since_backward = False
         self._update()
 
     def resume(self, step: int) -> None:
@@ -300,6 +301,7 @@ class Tracer:
             handle.remove()
         self._is_in_backward, parameters = False, self._model.parameters().values()
         self._left_gradients = any(parameter.grad is not None for parameter in parameters)
+        self._stepped_since_backward = False
         try:
             if backward is not None and has_returned:
                 self._passes.append(backward)
@@ -344,6 +346,7 @@ class Tracer:
                 self._trainer, self._recorded = threading.current_thread(), None
             if self.first_optimizer() is None:
                 self.first_optimizer = step.reference
+            step.shares_a_backward, self._stepped_since_backward = self._stepped_since_backward, True
             self._passes = []
             self._phases.end_all("step", held=step.held)
         elif not in_backward:

@@ -14,6 +14,7 @@ from trackdiag.core.observations import (
     BACKPROPAGATED,
     BACKWARD_AT,
     BASELINE,
+    CRITIC,
     IN_EVAL_MODE,
     LOSS_FUNCTION,
     MOVING_TARGETS,
@@ -21,7 +22,7 @@ from trackdiag.core.observations import (
     Observation,
 )
 from trackdiag.rules.mistakes._activations import is_a_clipped_ratio
-from trackdiag.rules.mistakes._critics import has_a_critic
+from trackdiag.rules.mistakes._critics import critics
 from trackdiag.tracing.events import Backward
 from trackdiag.tracing.ops import BINARY, CLASSIFICATION, REGRESSION, Loss, made_by
 from trackdiag.tracing.trace import Trace
@@ -38,7 +39,7 @@ def baseline(trace: Trace) -> Iterator[Observation]:
     rows = [backward.once(_of_one_pass) for backward in scored]
     if len(rows) == _BATCHES:
         firsts, levels, counts = zip(*rows, strict=True)
-        evidence = {"first loss": firsts[0]} | ({} if has_a_critic(trace) else _of_guessing(levels, counts))
+        evidence = {"first loss": firsts[0]} | ({} if critics(trace) else _of_guessing(levels, counts))
         loss = trace.backward.only_loss
         what = "predicting the targets' mean" if loss is not None and loss.name == "mse_loss" else "guessing"
         yield Observation(BASELINE, what, evidence=evidence, source=trace.backward.losses[0].line, level="fact")
@@ -92,15 +93,21 @@ def loss_functions(trace: Trace) -> Iterator[Observation]:
 
 
 def moving_targets(trace: Trace) -> Iterator[Observation]:
-    """A loss whose targets move, such as a GAN's or a value function's, need not fall."""
+    """A loss whose targets move, such as a value function's, need not fall."""
     backward = trace.backward
     fits_actions = any(loss.name in REGRESSION and "gather" in map(made_by, loss.graded) for loss in backward.losses)
     has_a_target_network = trace.step > 0 and any(
         copy.largest == backward.batch_size and not copy.evaluations for copy in trace.copies
     )
-    is_an_agent = fits_actions or has_a_target_network or any(map(is_a_clipped_ratio, backward.loss_ops))
-    if has_a_critic(trace) or is_an_agent:
+    if fits_actions or has_a_target_network or any(map(is_a_clipped_ratio, backward.loss_ops)):
         yield Observation(MOVING_TARGETS, "", level="fact")
+
+
+def networks_that_score(trace: Trace) -> Iterator[Observation]:
+    """A discriminator or a critic, whose score is a target that moves."""
+    for critic in critics(trace):
+        yield Observation(MOVING_TARGETS, "", level="fact")
+        yield Observation(CRITIC, "", where=trace.model.where(critic), level="fact")
 
 
 def targets_from_a_network(trace: Trace) -> Iterator[Observation]:

@@ -35,6 +35,7 @@ _FACTS: dict[When, tuple[Facts, ...]] = {
         baseline.baseline,
         baseline.loss_functions,
         baseline.moving_targets,
+        baseline.networks_that_score,
         baseline.backpropagated,
         first_nonfinite.in_the_trace,
         lost_gradients,
@@ -43,7 +44,7 @@ _FACTS: dict[When, tuple[Facts, ...]] = {
         structure.unused,
         data_counts,
     ),
-    "step": (baseline.loop_lines,),
+    "step": (baseline.loop_lines, baseline.networks_that_score),
     "phase": (baseline.targets_from_a_network, baseline.in_eval_mode, data_counts),
     "loader": (data_counts,),
 }

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from trackdiag.core.observations import CRITIC
 from trackdiag.core.records import Finding, Report, spoken
 from trackdiag.rules.dynamics.advice import advise, lower_the_rate, structure, the_rate
 from trackdiag.rules.dynamics.base import STALLED, UNSTABLE, Symptom, threshold
@@ -23,32 +23,51 @@ from trackdiag.rules.dynamics.updates import UpdateTooLarge, first_step_ratio
 from trackdiag.rules.recent_history import RecentHistory
 
 _LEAST_LAYERS = 4
+Network = Callable[[str], bool]  # whether a layer belongs to it
 
 
-def _networks(history: RecentHistory) -> list[str]:
-    """The prefixes of the parts whose depth is judged. A GAN's or an agent's networks each have a loss of their own."""
-    profile = gradient_profile(history.reports[-1]) if history.reports and has_moving_targets(history) else {}
-    layers = Counter(name.partition(".")[0] for name in profile)
-    networks = [f"{part}." for part, count in layers.items() if count > 1 and not part.isdecimal()]
-    return networks if len(networks) > 1 else [""]
+def _inside(*modules: str) -> Network:
+    prefixes = tuple(f"{module}." if module else "" for module in modules)
+    return lambda layer: f"{layer}.".startswith(prefixes)
 
 
-def _profile(report: Report, network: str) -> dict[str, float]:
-    return {name: size for name, size in gradient_profile(report).items() if name.startswith(network)}
+_WHOLE = _inside("")
 
 
-def depth_ratios(reports: Sequence[Report], network: str = "") -> list[float]:
+def _critics(history: RecentHistory) -> list[str]:
+    return [seen.where for seen in history.facts(CRITIC)]
+
+
+def _networks(history: RecentHistory) -> list[Network]:
+    """The parts whose depth is judged: each critic, which has a loss of its own, and the rest of the model."""
+    critics = _critics(history)
+    is_a_critics = _inside(*critics)
+    return [*map(_inside, critics), lambda layer: not is_a_critics(layer)]
+
+
+def _only_follows_a_critic(history: RecentHistory) -> bool:
+    """Whether this is a generator's history. Its gradient is the critic's slope, which may begin near zero."""
+    critics = _critics(history)
+    return bool(critics) and not any(_profile(report, _inside(*critics)) for report in history.reports)
+
+
+def _profile(report: Report, network: Network) -> dict[str, float]:
+    return {name: size for name, size in gradient_profile(report).items() if network(name)}
+
+
+def depth_ratios(reports: Sequence[Report], network: Network = _WHOLE) -> list[float]:
     """The first layers' gradient over the last layers', in each report. The list is empty for a shallow model."""
     profiles = [list(_profile(report, network).values()) for report in reports]
     return [first_to_last(p) for p in profiles] if min(map(len, profiles), default=0) >= _LEAST_LAYERS else []
 
 
 def _ratios_around(report: Report, where: str) -> list[float]:
-    """Of the whole model, and of the top-level part that has this layer."""
-    return depth_ratios([report]) + depth_ratios([report], f"{where.partition('.')[0]}.")
+    """Of each module that has this layer, since a report alone does not say which of them is its network."""
+    path = where.split(".")
+    return [ratio for end in range(len(path)) for ratio in depth_ratios([report], _inside(".".join(path[:end])))]
 
 
-def _deepest_beyond(report: Report, network: str, factor: float) -> str:
+def _deepest_beyond(report: Report, network: Network, factor: float) -> str:
     """The last layer from which, down to the input, the gradient is beyond `factor` times the last layers'."""
     profile = _profile(report, network)
     sizes = np.array(list(profile.values()))
@@ -67,7 +86,7 @@ class VanishingGradients(Symptom):
     remedies = ("pre_norm",)
     fires_when = (
         "From step {after}, the gradient that reaches the first layers is under {ratio:g} of the last layers', and "
-        "the loss has fallen by less than 20%. The networks of a GAN or an agent are judged apart."
+        "the loss has fallen by less than 20%. A discriminator or a critic is judged apart from the other layers."
     )
     rationale = (
         "The ratio is near 1 in healthy deep networks. The rule waits because Adam often recovers from a poor start."
@@ -115,8 +134,9 @@ class ExplodingGradients(Symptom):
     charts = ("grad_rms",)
     remedies = ("lower_rate", "far_lower_rate", "clipping", "pre_norm")
     fires_when = (
-        "The gradient that reaches the first layers is over {ratio:g} times the last layers', in a GAN or an agent "
-        "within one network. Or the gradient norm is over {growth:g} times its first value, and the loss has doubled."
+        "The gradient that reaches the first layers is over {ratio:g} times the last layers'. A discriminator or a "
+        "critic is judged apart from the other layers. Or the gradient norm is over {growth:g} times its first value, "
+        "and the loss has doubled."
     )
     rationale = "Normalised networks with small embeddings reach a ratio of about 100."
     caveat = "The output layer is tiny by design."
@@ -154,7 +174,7 @@ class ExplodingGradients(Symptom):
         norms = history.series("global/grad_norm").values
         norms = norms[np.isfinite(norms)]
         progress = history.progress()
-        if overshot or len(norms) < 2 or (progress is not None and progress > -1):
+        if overshot or len(norms) < 2 or (progress is not None and progress > -1) or _only_follows_a_critic(history):
             return
         # Compare with the start, not the lowest value: a converged run's norm swings by orders of magnitude.
         start = norms[: 1 if progress is not None else 3].max()

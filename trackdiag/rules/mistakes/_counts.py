@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trackdiag.rules.mistakes._critics import has_a_critic
+from trackdiag.rules.mistakes._critics import critics
 from trackdiag.rules.mistakes._sequences import alignments
 from trackdiag.tracing.events import Backward, NetworkCall, Phase
 from trackdiag.tracing.examples import fingerprints
@@ -79,7 +79,8 @@ def training_sample(trace: Trace) -> Sample:
         one = backward.once(sample_of_a_pass)
         if not total.batches or (one.line, one.classes) == (total.line, total.classes):
             total.add(one)
-    return replace(total, labels=0, counts=Counter(), targets=[]) if has_a_critic(trace) else total
+    # With a critic, the first input may be a generator's noise, and the labels may only say real and fake.
+    return Sample(total.line, total.batches) if critics(trace) else total
 
 
 def sample_of_a_pass(backward: Backward) -> Sample:
@@ -99,12 +100,12 @@ def sample_of(phase: Phase) -> Sample:
 
 def _of_losses(losses: list[Loss], line: str, batches: int, shape: tuple[int, ...]) -> Sample:
     """It reads the calls of one loss function from one line: a classification's, if there is one."""
-    sample, read = Sample(line, batches, shape), 0
+    sample = Sample(line, batches, shape)
     first = next((loss for loss in losses if loss.labels is not None), losses[0] if losses else None)
     for loss in losses:
         if first is None or (loss.name, loss.site, loss.classes) != (first.name, first.site, first.classes):
             continue
-        rows, read = loss.target.rows, read + 1
+        rows = loss.target.rows
         is_binary = loss.name in BINARY and rows is not None and bool(((rows == 0) | (rows == 1)).all())
         if rows is not None and (loss.labels is not None or is_binary):
             sample.labels, sample.classes = sample.labels + rows.numel(), 2 if is_binary else loss.classes
@@ -112,7 +113,7 @@ def _of_losses(losses: list[Loss], line: str, batches: int, shape: tuple[int, ..
         elif loss.name in REGRESSION and (summary := loss.operands[first.wanted is first.target].summary) is not None:
             sample.targets.append(summary)  # in an evaluation, only the first loss is linked to the model
     if first is not None and first.call is not None:  # inside the model, where only an evaluation's first call is seen
-        sample.batches = min(batches, read)
+        sample.batches = min(batches, len({loss.call for loss in losses}))
     return sample
 
 
