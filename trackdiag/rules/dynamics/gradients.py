@@ -15,6 +15,7 @@ from trackdiag.rules.dynamics.progress import has_moving_targets
 from trackdiag.rules.dynamics.reading import (
     first_to_last,
     gradient_profile,
+    inside,
     is_learning,
     module_of,
     with_nonfinite,
@@ -24,14 +25,7 @@ from trackdiag.rules.recent_history import RecentHistory
 
 _LEAST_LAYERS = 4
 Network = Callable[[str], bool]  # whether a layer belongs to it
-
-
-def _inside(*modules: str) -> Network:
-    prefixes = tuple(f"{module}." if module else "" for module in modules)
-    return lambda layer: f"{layer}.".startswith(prefixes)
-
-
-_WHOLE = _inside("")
+_WHOLE = inside("")
 
 
 def _critics(history: RecentHistory) -> list[str]:
@@ -41,14 +35,14 @@ def _critics(history: RecentHistory) -> list[str]:
 def _networks(history: RecentHistory) -> list[Network]:
     """The parts whose depth is judged: each critic, which has a loss of its own, and the rest of the model."""
     critics = _critics(history)
-    is_a_critics = _inside(*critics)
-    return [*map(_inside, critics), lambda layer: not is_a_critics(layer)]
+    is_a_critics = inside(*critics)
+    return [*map(inside, critics), lambda layer: not is_a_critics(layer)]
 
 
 def _only_follows_a_critic(history: RecentHistory) -> bool:
     """Whether this is a generator's history. Its gradient is the critic's slope, which may begin near zero."""
     critics = _critics(history)
-    return bool(critics) and not any(_profile(report, _inside(*critics)) for report in history.reports)
+    return bool(critics) and not any(_profile(report, inside(*critics)) for report in history.reports)
 
 
 def _profile(report: Report, network: Network) -> dict[str, float]:
@@ -64,7 +58,7 @@ def depth_ratios(reports: Sequence[Report], network: Network = _WHOLE) -> list[f
 def _ratios_around(report: Report, where: str) -> list[float]:
     """Of each module that has this layer, since a report alone does not say which of them is its network."""
     path = where.split(".")
-    return [ratio for end in range(len(path)) for ratio in depth_ratios([report], _inside(".".join(path[:end])))]
+    return [ratio for end in range(len(path)) for ratio in depth_ratios([report], inside(".".join(path[:end])))]
 
 
 def _deepest_beyond(report: Report, network: Network, factor: float) -> str:

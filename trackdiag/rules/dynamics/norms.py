@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from trackdiag.core.observations import IN_EVAL_MODE
 from trackdiag.core.records import Finding, Report, spoken
 from trackdiag.rules.dynamics.base import STALLED, Symptom, threshold
-from trackdiag.rules.dynamics.reading import layers_over, the_same_in
+from trackdiag.rules.dynamics.reading import inside, layers_over, the_same_in
 from trackdiag.rules.recent_history import RecentHistory
 
 _SETTLING = 30  # steps, in which a running mean with a momentum of 0.01 closes a quarter of its gap
@@ -117,4 +117,4 @@ class BatchNormGap(Symptom):
 def _runs_in_eval_mode(history: RecentHistory, layer: str) -> bool:
     """Without the checks that is not known, and is assumed."""
     networks = (seen.where for seen in history.facts(IN_EVAL_MODE))
-    return not history.observations or any(not name or f"{layer}.".startswith(f"{name}.") for name in networks)
+    return not history.observations or inside(*networks)(layer)

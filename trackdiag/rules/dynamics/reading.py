@@ -18,6 +18,12 @@ def module_of(parameter: str) -> str:
     return parameter.rpartition(".")[0] or parameter
 
 
+def inside(*modules: str) -> Callable[[str], bool]:
+    """A test of whether a layer is one of these modules or lies within one. The model's own name is empty."""
+    prefixes = tuple(f"{module}." if module else "" for module in modules)
+    return lambda layer: f"{layer}.".startswith(prefixes)
+
+
 def in_every_sample(reports: Sequence[Report], count: int, layers: Callable[[Report], Sequence[str]]) -> list[str]:
     """The layers that the function `layers` returns for every one of the last `count` reports."""
     if len(reports) < count or not (found := list(layers(reports[-1]))):
